@@ -1,0 +1,18 @@
+import os
+
+import pytest
+
+from tests.support.s3 import HERMETIC_ENVIRONMENT, moto_server
+
+os.environ.update(HERMETIC_ENVIRONMENT)
+
+
+@pytest.fixture(scope="session")
+def moto():
+    with moto_server() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(moto):
+    return moto.new_bucket()

@@ -1,0 +1,56 @@
+"""Ray Tune experiments that survive kills, moves and slow storage.
+
+Names load on first use, so that importing the package neither imports nor changes Ray.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tune_durable.errors import TuneDurableError
+from tune_durable.version import __version__
+
+if TYPE_CHECKING:
+    from tune_durable.experiment import open_experiment
+    from tune_durable.transfer.local_checkpoints import LocalCheckpoints
+    from tune_durable.transfer.mirror import Mirror
+    from tune_durable.tune.callback import DurableCallback
+    from tune_durable.tune.config import DurableSyncConfig
+    from tune_durable.tune.hooks import install, uninstall
+    from tune_durable.tune.manager import DurableExperimentStateManager
+    from tune_durable.tune.syncer import DurableSyncer
+
+__all__ = [
+    "DurableCallback",
+    "DurableExperimentStateManager",
+    "DurableSyncConfig",
+    "DurableSyncer",
+    "LocalCheckpoints",
+    "Mirror",
+    "TuneDurableError",
+    "__version__",
+    "install",
+    "open_experiment",
+    "uninstall",
+]
+
+_HOMES = {
+    "DurableCallback": "tune.callback",
+    "DurableExperimentStateManager": "tune.manager",
+    "DurableSyncConfig": "tune.config",
+    "DurableSyncer": "tune.syncer",
+    "LocalCheckpoints": "transfer.local_checkpoints",
+    "Mirror": "transfer.mirror",
+    "install": "tune.hooks",
+    "open_experiment": "experiment",
+    "uninstall": "tune.hooks",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

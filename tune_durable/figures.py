@@ -1,0 +1,169 @@
+"""Cheap running figures for each phase of the work, and the diagnosis drawn from them."""
+
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+PHASES = ("capture", "queue", "commit", "view", "checkpoint upload", "delete", "mirror")
+_LARGEST_KEPT = 5
+
+
+@dataclass
+class PhaseFigures:
+    """Totals for one phase. Requests overlap, so `request_seconds` can exceed `seconds`."""
+
+    rounds: int = 0
+    seconds: float = 0.0
+    slowest_round: float = 0.0
+    requests: int = 0
+    request_seconds: float = 0.0
+    fastest_request: float = 0.0
+    bytes: int = 0
+    retries: int = 0
+    retry_seconds: float = 0.0
+    #: Bytes of the largest files, metrics or state parts, by name.
+    largest: dict[str, float] = field(default_factory=dict)
+    #: Seconds that the slowest state parts took to capture, by name.
+    slowest: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "PhaseFigures":
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+
+
+def _rank(ranking: dict[str, float], name: str, value: float) -> None:
+    if value > ranking.get(name, 0):
+        ranking[name] = value
+        if len(ranking) > _LARGEST_KEPT:
+            del ranking[min(ranking, key=ranking.__getitem__)]
+
+
+class Meter:
+    """Collects one phase's figures from any thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._figures = PhaseFigures()
+
+    @contextmanager
+    def round(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.add_round(time.monotonic() - started)
+
+    def add_round(self, seconds: float) -> None:
+        self.add(PhaseFigures(rounds=1, seconds=seconds, slowest_round=seconds))
+
+    def add_request(self, seconds: float, path: str, size: int) -> None:
+        self.add(
+            PhaseFigures(
+                requests=1,
+                request_seconds=seconds,
+                fastest_request=seconds,
+                bytes=size,
+                largest={path: size},
+            )
+        )
+
+    def add(self, more: PhaseFigures) -> None:
+        with self._lock:
+            total = self._figures
+            if more.requests and (
+                not total.requests or more.fastest_request < total.fastest_request
+            ):
+                total.fastest_request = more.fastest_request
+            total.rounds += more.rounds
+            total.seconds += more.seconds
+            total.slowest_round = max(total.slowest_round, more.slowest_round)
+            total.requests += more.requests
+            total.request_seconds += more.request_seconds
+            total.bytes += more.bytes
+            total.retries += more.retries
+            total.retry_seconds += more.retry_seconds
+            for name, size in more.largest.items():
+                _rank(total.largest, name, size)
+            for name, seconds in more.slowest.items():
+                _rank(total.slowest, name, seconds)
+
+    def to_json(self) -> dict[str, Any]:
+        with self._lock:
+            return asdict(self._figures)
+
+    def read(self) -> PhaseFigures:
+        return PhaseFigures.from_json(self.to_json())
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Where the time went: `cause` is "latency", "bytes", "retries" or "pickling"."""
+
+    phase: str
+    cause: str
+    item: str
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+_REMEDIES = {
+    "latency": "Write fewer files (pack small ones into an archive), or use a nearer store.",
+    "bytes": "Make it smaller or write it less often, or use a faster link to the store.",
+    "retries": "The store is failing or throttling requests: check its health and rate limits.",
+    "pickling": "Commits are spaced out to keep the control loop free, so a kill loses more work. "
+    "Keep large data out of that object, or drop it in its __getstate__.",
+}
+
+
+def diagnose(figures: Mapping[str, PhaseFigures], phase: str | None = None) -> Diagnosis | None:
+    """Explains `phase`, or else the one that took longest. None if nothing was measured."""
+    # Time in the queue is only the shadow of a slow commit.
+    measured = {name: each for name, each in figures.items() if each.rounds and name != "queue"}
+    if not measured:
+        return None
+    if phase not in measured:
+        phase = max(measured, key=lambda name: measured[name].seconds)
+    assert phase is not None
+    slow = measured[phase]
+    ranking = slow.slowest or slow.largest
+    item = max(ranking, key=ranking.__getitem__, default="")
+    largest = f"its largest item is {item} ({format_bytes(slow.largest.get(item, 0))})"
+    if phase == "capture":
+        cause = "pickling"
+        detail = f"the time went to pickling {item} (up to {slow.slowest.get(item, 0):.2f} s)"
+    else:
+        latency = slow.requests * slow.fastest_request
+        # Many small requests queue behind each other, which is no fault of their bytes.
+        small = slow.bytes < slow.requests * 256 * 1024
+        shares = {
+            "latency": slow.request_seconds if small else latency,
+            "bytes": 0 if small else slow.request_seconds - latency,
+            "retries": slow.retry_seconds,
+        }
+        cause = max(shares, key=shares.__getitem__)
+        mean_ms = 1000 * slow.request_seconds / max(slow.requests, 1)
+        evidence = {
+            "latency": f"{slow.requests} requests of about {mean_ms:.0f} ms",
+            "bytes": f"{format_bytes(slow.bytes)} in {slow.requests} requests",
+            "retries": f"{slow.retries} retries, {slow.retry_seconds:.1f} s",
+        }
+        detail = f"the time went to {cause} ({evidence[cause]})"
+    parts = [detail, largest] if item in slow.largest else [detail]
+    message = (
+        f"The slowest phase is {phase}: {slow.seconds:.1f} s in {slow.rounds} rounds, the longest "
+        f"{slow.slowest_round:.1f} s; {'; '.join(parts)}. {_REMEDIES[cause]}"
+    )
+    return Diagnosis(phase, cause, item, message)

@@ -1,0 +1,1 @@
+"""The journal of atomic commits: format, reader, writer and lease. Never imports Ray."""

@@ -1,0 +1,148 @@
+"""Commits, snapshots and segments as bytes. docs/format.md specifies the result."""
+
+import json
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from tune_durable.errors import DamagedJournalError
+from tune_durable.journal import frame
+from tune_durable.journal.moment import Change, Edit, Moment, Segment
+from tune_durable.journal.names import SEGMENT, ObjectName
+from tune_durable.storage.base import check_path
+
+Value = TypeVar("Value")
+_INDEX_SIZE = struct.Struct(">Q")
+_SMALLEST_PATCHED = 1024
+
+
+class Patch(NamedTuple):
+    """A record's new value, compressed against its old one."""
+
+    size: int
+    data: bytes
+
+
+@dataclass
+class JournalObject:
+    name: ObjectName
+    parent: ObjectName | None = None
+    written_at: float = 0.0
+    change: Change = field(default_factory=Change)
+    patches: dict[str, Patch] = field(default_factory=dict)
+    #: If given, these now hold all of the files' bytes.
+    segments: list[Segment] | None = None
+    #: Sizes of the files whose edits went straight into those segments.
+    file_sizes: dict[str, int] = field(default_factory=dict)
+
+    def patch_against(self, old: Mapping[str, bytes]) -> None:
+        """Turns each large record that had a value before into a patch."""
+        for key, value in list(self.change.records.items()):
+            if value and len(value) >= _SMALLEST_PATCHED and old.get(key):
+                self.patches[key] = Patch(len(value), frame.compress(value, old[key]))
+                del self.change.records[key]
+
+    def apply_to(self, moment: Moment) -> None:
+        """Leaves `moment` untouched if this object does not fit it."""
+        records = dict(self.change.records)
+        if sum(patch.size for patch in self.patches.values()) > frame.MAX_UNPACKED_BYTES:
+            raise DamagedJournalError("its patches unpack past the limit")
+        for key, patch in self.patches.items():
+            if key not in moment.records:
+                raise DamagedJournalError(f"it patches {key!r}, which does not exist")
+            records[key] = frame.decompress(patch.data, patch.size, moment.records[key])
+        moment.apply(Change(records, self.change.edits))
+        if self.segments is not None:
+            moment.segments, moment.recent_edits = list(self.segments), {}
+            moment.file_sizes.update(self.file_sizes)
+        moment.chain.append(self.name)
+        moment.written_at = self.written_at
+
+
+def encode(item: JournalObject) -> bytes:
+    records = {key: value for key, value in item.change.records.items() if value is not None}
+    edits = item.change.edits
+    index: dict[str, Any] = {
+        "name": str(item.name),
+        "parent": item.parent and str(item.parent),
+        "time": item.written_at,
+        "records": {key: len(value) for key, value in records.items()},
+        "patches": {key: [patch.size, len(patch.data)] for key, patch in item.patches.items()},
+        "edits": {path: [edit.offset, len(edit.data)] for path, edit in edits.items()},
+        "removed": [key for key in item.change.records if key not in records],
+    }
+    if item.segments is not None:
+        index["segments"] = [[str(each.name), each.size, each.level] for each in item.segments]
+        index["sizes"] = item.file_sizes
+    text = json.dumps(index, separators=(",", ":")).encode()
+    blobs = [
+        *records.values(),
+        *(patch.data for patch in item.patches.values()),
+        *(edit.data for edit in edits.values()),
+    ]
+    return frame.seal(b"".join([_INDEX_SIZE.pack(len(text)), text, *blobs]))
+
+
+def decode(name: ObjectName, data: bytes) -> JournalObject:
+    body = frame.unseal(data)
+    position = 0
+
+    def take(size: object) -> bytes:
+        nonlocal position
+        start, position = position, position + _count(size)
+        if position > len(body):
+            raise DamagedJournalError("its index promises more bytes than it holds")
+        return body[start:position]
+
+    with expecting_shape():
+        index = frame.parse_json(take(*_INDEX_SIZE.unpack(take(_INDEX_SIZE.size))))
+        if index["name"] != str(name):
+            raise DamagedJournalError("it was written under another name")
+        parent = None if index["parent"] is None else _name(index["parent"])
+        item = JournalObject(name, parent, float(index["time"]))
+        item.change.records = {key: take(size) for key, size in index["records"].items()}
+        for key, (size, stored) in index["patches"].items():
+            item.patches[key] = Patch(_count(size), take(stored))
+        for path, (offset, size) in index["edits"].items():
+            item.change.edits[check_path(path)] = Edit(_count(offset), take(size))
+        item.change.records.update({typed(key, str): None for key in index["removed"]})
+        if "segments" in index:
+            item.segments = [
+                Segment(_name(text), _count(size), _count(level))
+                for text, size, level in index["segments"]
+            ]
+            item.file_sizes = {check_path(path): _count(n) for path, n in index["sizes"].items()}
+            if any(segment.name.kind != SEGMENT for segment in item.segments):
+                raise ValueError("a segment has another kind's name")
+    if position != len(body):
+        raise DamagedJournalError("it holds bytes that its index does not mention")
+    return item
+
+
+@contextmanager
+def expecting_shape() -> Iterator[None]:
+    """Reports stored JSON of the wrong shape as damage."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise DamagedJournalError(f"its content has the wrong shape ({error!r:.200})") from None
+
+
+def typed(value: object, kind: type[Value]) -> Value:
+    if not isinstance(value, kind):
+        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value
+
+
+def _count(value: object) -> int:
+    if (count := typed(value, int)) < 0:
+        raise ValueError("a size is negative")
+    return count
+
+
+def _name(text: str) -> ObjectName:
+    if not (name := ObjectName.parse(text)):
+        raise ValueError("a name is malformed")
+    return name

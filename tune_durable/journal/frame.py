@@ -1,0 +1,106 @@
+"""The envelope of every journal object: versioned, checksummed, compressed, bounded."""
+
+import hashlib
+import itertools
+import json
+import re
+import struct
+from typing import Any
+
+import zstandard
+
+from tune_durable.errors import DamagedJournalError, NewerFormatError, TuneDurableError
+from tune_durable.version import __version__
+
+FORMAT_VERSION = 1
+MAX_STORED_BYTES = 1 << 30
+MAX_UNPACKED_BYTES = 2 << 30
+MAX_NESTING = 200
+
+_MAGIC = b"TUNEDUR\n"
+_HEADER = struct.Struct(">8sIQ")
+_DIGEST_BYTES = 32
+_READ_BYTES = 16 << 20
+_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+def seal(body: bytes) -> bytes:
+    packed = compress(body) if len(body) <= MAX_UNPACKED_BYTES else b""
+    if not packed or len(packed) + _HEADER.size + _DIGEST_BYTES > MAX_STORED_BYTES:
+        raise TuneDurableError(
+            f"The experiment's state has grown to {len(body) >> 20} MiB, past the limit of "
+            f"{MAX_UNPACKED_BYTES >> 20} MiB ({MAX_STORED_BYTES >> 20} MiB compressed). "
+            "Keep large data out of configs, results, the searcher and the scheduler."
+        )
+    content = _HEADER.pack(_MAGIC, FORMAT_VERSION, len(body)) + packed
+    return content + hashlib.sha256(content).digest()
+
+
+def unseal(data: bytes) -> bytes:
+    content = memoryview(data)[:-_DIGEST_BYTES]
+    if len(content) < _HEADER.size or not data.startswith(_MAGIC):
+        raise DamagedJournalError("it is cut short, or is no journal object")
+    # Checked first, so that a flipped bit is never mistaken for a newer format.
+    if hashlib.sha256(content).digest() != data[-_DIGEST_BYTES:]:
+        raise DamagedJournalError("it is cut short or altered: its checksum does not match")
+    _, version, size = _HEADER.unpack_from(content)
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"The experiment is stored in format {version}, and tune_durable {__version__} reads "
+            f"format {FORMAT_VERSION}. Upgrade tune_durable. Each trial's result.json and "
+            "progress.csv can be read without it."
+        )
+    return decompress(content[_HEADER.size :], size)
+
+
+def _dictionary(base: bytes | None) -> zstandard.ZstdCompressionDict | None:
+    return zstandard.ZstdCompressionDict(base, zstandard.DICT_TYPE_RAWCONTENT) if base else None
+
+
+def compress(data: bytes, base: bytes | None = None) -> bytes:
+    """With `base`, a patch: only what `data` does not share with it takes room."""
+    if not base:
+        return zstandard.ZstdCompressor(level=3).compress(data)
+    # The window and the match tables must reach back over all of the base.
+    reach = min(max((len(base) + len(data)).bit_length(), 10), 27)
+    tables = min(max(reach - 2, 10), 24)
+    settings = zstandard.ZstdCompressionParameters.from_level(
+        3, window_log=reach, hash_log=tables, chain_log=tables
+    )
+    packer = zstandard.ZstdCompressor(dict_data=_dictionary(base), compression_params=settings)
+    return packer.compress(data)
+
+
+def decompress(data: bytes | memoryview, size: int, base: bytes | None = None) -> bytes:
+    """Unpacks exactly `size` bytes. Memory follows the real content, not what it claims."""
+    if not 0 <= size <= MAX_UNPACKED_BYTES:
+        raise DamagedJournalError(f"it unpacks past the limit of {MAX_UNPACKED_BYTES >> 20} MiB")
+    chunks, left = [], size + 1
+    try:
+        reader = zstandard.ZstdDecompressor(dict_data=_dictionary(base)).stream_reader(data)
+        while left and (chunk := reader.read(min(left, _READ_BYTES))):
+            chunks.append(chunk)
+            left -= len(chunk)
+    except zstandard.ZstdError as error:
+        raise DamagedJournalError(f"it does not unpack: {error}") from None
+    if left != 1:
+        raise DamagedJournalError("it does not unpack to the size that it states")
+    return b"".join(chunks)
+
+
+def nests_too_deeply(text: bytes) -> bool:
+    if text.count(b"[") + text.count(b"{") <= MAX_NESTING:
+        return False
+    brackets = _STRING.sub(b"", text).translate(None, _NOT_BRACKETS)
+    depths = itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+    return any(depth > MAX_NESTING for depth in depths)
+
+
+def parse_json(text: bytes) -> Any:
+    if nests_too_deeply(text):
+        raise DamagedJournalError(f"it nests past the limit of {MAX_NESTING} levels")
+    try:
+        return json.loads(text.decode())
+    except ValueError as error:
+        raise DamagedJournalError(f"it holds malformed JSON: {error}") from None

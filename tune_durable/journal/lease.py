@@ -1,0 +1,178 @@
+"""One writer at a time, on stores that offer no lock.
+
+A claim is a file named `<epoch>-<token>`, never reused and never deleted; the greatest one holds
+the experiment. Safety rests on that order alone (see `writer`). The rest is courtesy: heartbeats
+keep a newcomer from replacing a live driver, and a gate file `<epoch>`, made with
+create-if-absent, lets just one of two simultaneous newcomers begin.
+"""
+
+import logging
+import re
+import secrets
+from dataclasses import dataclass
+
+from tune_durable.clock import SYSTEM_CLOCK, Clock
+from tune_durable.errors import LeaseHeldError, LeaseLostError
+from tune_durable.journal.holder import THIS_MACHINE, Holder, Machine
+from tune_durable.journal.names import BEATS, CLAIMS, Driver, list_objects
+from tune_durable.storage.base import Store
+
+logger = logging.getLogger(__name__)
+
+BEATS_PER_TIMEOUT = 5
+LONGEST_TIMEOUT = 3600.0
+_CLAIM = re.compile(r"(\d{6,12})(?:-([0-9a-f]{16}))?", re.ASCII)
+_RELEASED = b"released"
+
+
+def list_claims(store: Store) -> list[Driver]:
+    """Oldest first. A gate appears as a claim with an empty token."""
+    matches = (_CLAIM.fullmatch(entry.name) for entry in store.list(CLAIMS) if not entry.is_folder)
+    return sorted(Driver(int(match[1]), match[2] or "") for match in matches if match)
+
+
+def _get_or_empty(store: Store, path: str) -> bytes:
+    try:
+        return store.get(path)
+    except FileNotFoundError:
+        return b""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A stored claim, as a newcomer or a reader sees it."""
+
+    driver: Driver
+    holder: Holder | None
+    beat: bytes
+
+    @classmethod
+    def read(cls, store: Store, driver: Driver) -> "Claim":
+        holder = Holder.decode(_get_or_empty(store, f"{CLAIMS}/{str(driver).rstrip('-')}"))
+        if holder and not driver.token and _CLAIM.fullmatch(f"000000-{holder.token}"):
+            driver = Driver(driver.epoch, holder.token)
+        return cls(driver, holder, _get_or_empty(store, f"{BEATS}/{driver}"))
+
+    @classmethod
+    def newest(cls, store: Store) -> "Claim | None":
+        claims = list_claims(store)
+        return cls.read(store, claims[-1]) if claims else None
+
+    @property
+    def released(self) -> bool:
+        return self.beat == _RELEASED
+
+    @property
+    def last_heard(self) -> float | None:
+        """When the holder last wrote, by its own clock: for display only."""
+        if match := re.fullmatch(rb"\d+ (-?\d{1,12})", self.beat):
+            return float(match[1])
+        return self.holder.claimed_at if self.holder else None
+
+    def describe(self, now: float) -> str:
+        if not self.holder:
+            return "a driver that is just starting"
+        age = max(now - self.holder.claimed_at, 0)
+        return f"process {self.holder.pid} on host {self.holder.host!r}, running for {age:.0f} s"
+
+
+class Lease:
+    """A driver's claim. Workers build one from the driver's name to make the same check."""
+
+    def __init__(self, store: Store, driver: Driver, clock: Clock = SYSTEM_CLOCK) -> None:
+        self.store = store
+        self.driver = driver
+        self._clock = clock
+        self._beats = 0
+
+    @classmethod
+    def acquire(
+        cls,
+        store: Store,
+        timeout: float,
+        clock: Clock = SYSTEM_CLOCK,
+        machine: Machine = THIS_MACHINE,
+        token: str | None = None,
+    ) -> "Lease":
+        """Claims the experiment once its holder is gone; a refusal writes nothing."""
+        previous = Claim.newest(store)
+        if previous:
+            _await_end(store, previous, timeout, clock, machine)
+        # A copy of an experiment, such as a mirror, may have a journal and no claims.
+        epochs = [name.driver.epoch for name in list_objects(store)]
+        epoch = max([previous.driver.epoch if previous else 0, *epochs]) + 1
+        driver = Driver(epoch, token or secrets.token_hex(8))
+        holder = Holder(
+            driver.token,
+            machine.host(),
+            machine.pid(),
+            machine.process_table(),
+            clock.wall(),
+            timeout,
+        )
+        _refuse_if_overtaken(store, previous, clock)
+        if not store.create(f"{CLAIMS}/{epoch:06d}", holder.encode()):
+            raise _held(store, Claim.read(store, Driver(epoch, "")), clock)
+        store.put(f"{CLAIMS}/{driver}", holder.encode())
+        if (greatest := max(list_claims(store), default=driver)) > driver:
+            raise _held(store, Claim.read(store, greatest), clock)
+        return cls(store, driver, clock)
+
+    def check(self) -> None:
+        """Raises unless this claim is the newest. Call it after deciding, and before acting."""
+        claims = list_claims(self.store)
+        if claims and claims[-1] > self.driver:
+            successor = Claim.read(self.store, claims[-1]).describe(self._clock.wall())
+            raise LeaseLostError(
+                f"The experiment at {self.store.label} has been taken over by {successor}. "
+                "This driver stops; follow the run there."
+            )
+        if self.driver not in claims:
+            raise LeaseLostError(
+                f"This run's claim is not at {self.store.label}. Either the experiment was moved "
+                "or deleted while it ran, or this machine does not see the driver's storage: "
+                "`storage_path` must be a bucket, or a mount that all nodes share."
+            )
+
+    def beat(self) -> None:
+        self.check()
+        self._beats += 1
+        self.store.put(f"{BEATS}/{self.driver}", b"%d %d" % (self._beats, self._clock.wall()))
+
+    def release(self) -> None:
+        self.store.put(f"{BEATS}/{self.driver}", _RELEASED)
+
+
+def _await_end(store: Store, claim: Claim, timeout: float, clock: Clock, machine: Machine) -> None:
+    if claim.released or (claim.holder and machine.has_died(claim.holder)):
+        return
+    # The holder beats at the pace of its own timeout, so that one counts.
+    if claim.holder and 0 < claim.holder.lease_timeout <= LONGEST_TIMEOUT:
+        timeout = claim.holder.lease_timeout
+    logger.info(
+        "%s was claimed by %s. Listening up to %.0f s for its heartbeat.",
+        store.label,
+        claim.describe(clock.wall()),
+        timeout,
+    )
+    deadline = clock.monotonic() + timeout
+    while (left := deadline - clock.monotonic()) > 0:
+        clock.sleep(min(left, timeout / (2 * BEATS_PER_TIMEOUT)))
+        beat = _get_or_empty(store, f"{BEATS}/{claim.driver}")
+        if beat == _RELEASED or (claim.holder and machine.has_died(claim.holder)):
+            return
+        if beat != claim.beat:
+            raise _held(store, claim, clock)
+
+
+def _refuse_if_overtaken(store: Store, previous: Claim | None, clock: Clock) -> None:
+    claims = list_claims(store)
+    if claims and (previous is None or claims[-1] > previous.driver):
+        raise _held(store, Claim.read(store, claims[-1]), clock)
+
+
+def _held(store: Store, claim: Claim, clock: Clock) -> LeaseHeldError:
+    return LeaseHeldError(
+        f"The experiment at {store.label} is being written by {claim.describe(clock.wall())}. "
+        "Wait for it, stop it, or choose another `name`."
+    )

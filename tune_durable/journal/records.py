@@ -1,0 +1,236 @@
+"""The plain records of an experiment: JSON that tools read without unpickling anything."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, TypeVar
+
+from tune_durable.errors import DamagedJournalError, UnsafePathError
+from tune_durable.figures import PhaseFigures
+from tune_durable.journal import frame
+from tune_durable.journal.codec import expecting_shape, typed
+from tune_durable.journal.moment import Moment
+from tune_durable.journal.names import ROOT
+from tune_durable.storage.base import check_path
+
+Parsed = TypeVar("Parsed")
+
+RUN = "run"
+FIGURES = "figures"
+SCHEDULER_CHECKPOINTS = "scheduler-checkpoints"
+TRIAL = "trial/"
+CHECKPOINT = "checkpoint/"
+#: A checkpoint that its trial has let go, and that something else still refers to.
+RELEASED = "released/"
+#: Opaque state for Tune. Only a resume or an export loads it.
+PICKLE = "pickle/"
+
+FINISHED_STATUSES = ("TERMINATED", "ERROR")
+#: A checkpoint's folder as Tune names it, or a path inside one.
+CHECKPOINT_PATH = re.compile(r"(?P<folder>(?P<trial>[^/]+)/checkpoint_(?P<index>\d{6,}))(/|\Z)")
+_LARGEST_ARRAY = 1000
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist") and getattr(value, "size", 1) in range(_LARGEST_ARRAY):
+        return value.tolist()
+    return str(value)
+
+
+def _tamed(value: Any, levels: int) -> Any:
+    """For what JSON cannot hold: odd keys, cycles, and nesting past the limit."""
+    if not isinstance(value, Mapping | list | tuple):
+        return value
+    if not levels:
+        return "..."
+    if isinstance(value, Mapping):
+        return {str(key): _tamed(each, levels - 1) for key, each in value.items()}
+    return [_tamed(each, levels - 1) for each in value]
+
+
+_encoder = json.JSONEncoder(separators=(",", ":"), default=_plain)
+
+
+def dump(value: Any) -> bytes:
+    try:
+        text = _encoder.encode(value).encode()
+    except (TypeError, ValueError, RecursionError):
+        text = b""
+    if not text or frame.nests_too_deeply(text):
+        text = _encoder.encode(_tamed(value, levels=12)).encode()
+    return text
+
+
+def _parse(key: str, data: bytes, build: Callable[[Any], Parsed]) -> Parsed:
+    try:
+        with expecting_shape():
+            return build(frame.parse_json(data))
+    except DamagedJournalError as error:
+        raise DamagedJournalError(f"The record {key!r} is damaged: {error}.") from None
+
+
+def check_checkpoint_path(path: str) -> str:
+    """Returns `path` if it lies in a trial's folder. Nothing else may be deleted as one."""
+    trial, _, name = check_path(path).partition("/")
+    if not name or trial == ROOT:
+        raise UnsafePathError(f"The journal calls {path!r} a checkpoint, which it cannot be.")
+    return path
+
+
+@dataclass
+class RunRecord:
+    #: Stays the same through resumes and moves.
+    id: str
+    #: The versions of "python", "ray" and "tune_durable" that last wrote.
+    versions: dict[str, str]
+    started_at: float
+    metric: str | None = None
+    mode: str | None = None
+    finished: bool = False
+    #: Plain Ray's state files that are accounted for. A new one means that it has run here since.
+    plain_state_files: list[str] = field(default_factory=list)
+
+
+@dataclass
+class CheckpointRecord:
+    """`path` is relative to the experiment; `files` gives sizes by path inside the checkpoint."""
+
+    trial_id: str
+    path: str
+    metrics: dict[str, Any]
+    files: dict[str, int] | None = None
+
+
+@dataclass
+class TrialRecord:
+    id: str
+    order: int
+    status: str
+    #: Relative to the experiment. None until the trial is first scheduled.
+    folder: str | None
+    config: dict[str, Any]
+    last_result: dict[str, Any]
+    #: Where it would continue from. Under PBT, that can be another trial's checkpoint.
+    latest_checkpoint: str | None
+    #: Those that `num_to_keep` has left, oldest first.
+    checkpoints: list[CheckpointRecord] = field(default_factory=list)
+
+
+def _optional(value: Any, check: Callable[[str], str] = str) -> str | None:
+    return None if value is None else check(typed(value, str))
+
+
+def read_run(moment: Moment) -> RunRecord:
+    def build(stored: Any) -> RunRecord:
+        return RunRecord(
+            typed(stored["id"], str),
+            typed(stored["versions"], dict),
+            float(stored["started_at"]),
+            _optional(stored["metric"]),
+            _optional(stored["mode"]),
+            typed(stored["finished"], bool),
+            [typed(name, str) for name in stored["plain_state_files"]],
+        )
+
+    return _parse(RUN, moment.records.get(RUN, b""), build)
+
+
+def _build_trial(stored: Any) -> TrialRecord:
+    return TrialRecord(
+        typed(stored["id"], str),
+        typed(stored["order"], int),
+        typed(stored["status"], str),
+        _optional(stored["folder"], check_path),
+        typed(stored["config"], dict),
+        typed(stored["last_result"], dict),
+        _optional(stored["latest_checkpoint"], check_checkpoint_path),
+    )
+
+
+def _build_checkpoint(stored: Any) -> CheckpointRecord:
+    files = stored["files"]
+    return CheckpointRecord(
+        typed(stored["trial_id"], str),
+        check_checkpoint_path(typed(stored["path"], str)),
+        typed(stored["metrics"], dict),
+        None if files is None else {check_path(name): typed(n, int) for name, n in files.items()},
+    )
+
+
+def read_checkpoints(moment: Moment) -> dict[str, CheckpointRecord]:
+    """By `<trial id>/<number>`; each trial's oldest comes first."""
+    return {
+        key: _parse(CHECKPOINT + key, data, _build_checkpoint)
+        for key, data in sorted(moment.under(CHECKPOINT).items())
+    }
+
+
+def read_trials(moment: Moment) -> list[TrialRecord]:
+    parsed = (_parse(TRIAL + key, data, _build_trial) for key, data in moment.under(TRIAL).items())
+    trials = {trial.id: trial for trial in parsed}
+    for checkpoint in read_checkpoints(moment).values():
+        if trial := trials.get(checkpoint.trial_id):
+            trial.checkpoints = [each for each in trial.checkpoints if each.path != checkpoint.path]
+            trial.checkpoints.append(checkpoint)
+    return sorted(trials.values(), key=lambda trial: trial.order)
+
+
+def read_scheduler_checkpoints(moment: Moment) -> set[str]:
+    return _parse(
+        SCHEDULER_CHECKPOINTS,
+        moment.records.get(SCHEDULER_CHECKPOINTS, b"[]"),
+        lambda paths: {check_checkpoint_path(typed(path, str)) for path in paths},
+    )
+
+
+def referenced_checkpoints(moment: Moment, trials: Iterable[TrialRecord]) -> set[str]:
+    """Every checkpoint that a resume from `moment` may need."""
+    paths = read_scheduler_checkpoints(moment)
+    for trial in trials:
+        paths.update(checkpoint.path for checkpoint in trial.checkpoints)
+        paths.update(filter(None, [trial.latest_checkpoint]))
+    return paths
+
+
+def read_figures(moment: Moment) -> dict[str, PhaseFigures]:
+    def build(stored: Any) -> PhaseFigures:
+        figures = PhaseFigures.from_json(stored)
+        for name, value in vars(figures).items():
+            for number in value.values() if name in ("largest", "slowest") else [value]:
+                math.isfinite(number)  # Raises for anything but a number.
+        return figures
+
+    return _parse(
+        FIGURES,
+        moment.records.get(FIGURES, b"{}"),
+        lambda phases: {phase: build(stored) for phase, stored in phases.items()},
+    )
+
+
+def metric_value(metrics: Mapping[str, Any], metric: str) -> float | None:
+    """A finite number, or None. As in Tune, "a/b" also means `metrics["a"]["b"]`."""
+    value = metrics.get(metric)
+    if value is None:
+        for key, inner in metrics.items():
+            if isinstance(inner, Mapping) and metric.startswith(f"{key}/"):
+                return metric_value(inner, metric[len(key) + 1 :])
+    return float(value) if isinstance(value, Real) and abs(float(value)) < math.inf else None
+
+
+def best_of(
+    candidates: Iterable[Parsed],
+    metrics_of: Callable[[Parsed], Mapping[str, Any]],
+    metric: str,
+    mode: str,
+) -> Parsed | None:
+    """The first candidate with the best value; those without one do not compete."""
+    sign = 1 if mode == "max" else -1
+    scored = [
+        (sign * value, candidate)
+        for candidate in candidates
+        if (value := metric_value(metrics_of(candidate), metric)) is not None
+    ]
+    return max(scored, key=lambda pair: pair[0])[1] if scored else None

@@ -1,0 +1,261 @@
+"""Writes the journal, and deletes what it has released.
+
+The protocol:
+
+1. The lease is claimed first and the journal read second, so a driver sees every commit that
+   was acknowledged before its claim.
+2. A driver begins with a snapshot, then writes one commit at a time. Segments go before the
+   object that names them. A name gets one content only, so a late or doubled write is harmless.
+3. Commits need no fence: a replaced driver's names sort below its successor's.
+4. Deletes do. What to delete is decided from acknowledged commits, *then* the claims are listed,
+   *then* it is deleted. A successor who claims after that listing reads those commits, and so
+   never wants what goes.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tune_durable.clock import SYSTEM_CLOCK, Clock
+from tune_durable.errors import StorageError
+from tune_durable.journal import codec
+from tune_durable.journal.lease import Lease
+from tune_durable.journal.moment import GARBAGE, Change, Edit, Moment, Segment, merge_edits
+from tune_durable.journal.names import COMMIT, SEGMENT, SNAPSHOT, ObjectName, list_objects
+from tune_durable.journal.reader import read_segment
+from tune_durable.storage.base import Store, check_path
+from tune_durable.threads import PARALLEL_REQUESTS, parallel_map
+
+
+@dataclass(frozen=True)
+class Compaction:
+    """When to fold commits into a snapshot, and segments into larger ones."""
+
+    most_commits: int = 48
+    #: Below this, commits that outweigh their snapshot are still too cheap to bother with.
+    least_bytes: int = 4 << 20
+    segment_bytes: int = 32 << 20
+    segments_merged: int = 8
+
+
+_USUAL_COMPACTION = Compaction()
+
+
+class JournalWriter:
+    """One thread commits and compacts; others may collect garbage or hold a moment meanwhile."""
+
+    def __init__(
+        self,
+        store: Store,
+        lease: Lease,
+        run: int,
+        base: Moment | None = None,
+        clock: Clock = SYSTEM_CLOCK,
+        compaction: Compaction = _USUAL_COMPACTION,
+        width: int = PARALLEL_REQUESTS,
+    ) -> None:
+        self.store = store
+        self.moment = base.copy() if base else Moment()
+        #: Encoded objects that storage has not acknowledged, in the order they must arrive.
+        self.unsent: list[tuple[ObjectName, bytes]] = []
+        self._lease, self._run, self._clock = lease, run, clock
+        self._compaction, self._width = compaction, width
+        self._state = threading.Condition()
+        self._last: ObjectName | None = None
+        self._acknowledged = -1
+        self._segment_count = 0
+        self._snapshot_bytes = self._commit_bytes = 0
+        # Segments that the chain uses, and the same for the chain before it, which is kept too.
+        self._used = {segment.name for segment in self.moment.segments}
+        self._used_before: set[ObjectName] = set()
+        self._oldest_kept: ObjectName | None = None
+        self._must_prune = False
+        self._garbage_since = dict.fromkeys(self.moment.under(GARBAGE), 0)
+        self._collected: list[str] = []
+        self._holds: list[ObjectName] = []
+
+    def commit(self, change: Change) -> None:
+        self.stage(change)
+        self.send()
+
+    def stage(self, change: Change) -> None:
+        """Encodes the next commit, without a request to storage."""
+        with self._state:
+            removals = dict.fromkeys(GARBAGE + folder for folder in self._collected)
+            change = Change({**removals, **change.records}, change.edits)
+            self._collected = []
+            if self._last is None:
+                parent = self.moment.head if self.moment.chain else None
+                self.moment.apply(change)
+                self._last = self._name(0, SNAPSHOT)
+                self._stage_snapshot(parent)
+            else:
+                self._stage_commit(change, self._last)
+            for key, value in change.records.items():
+                if key.startswith(GARBAGE) and value is not None:
+                    self._garbage_since[key.removeprefix(GARBAGE)] = self._last.sequence
+                elif key.startswith(GARBAGE):
+                    self._garbage_since.pop(key.removeprefix(GARBAGE), None)
+
+    def send(self) -> None:
+        while self.unsent:
+            name, data = self.unsent[0]
+            self.store.put(name.path, data)
+            with self._state:
+                del self.unsent[0]
+                if name.kind != SEGMENT:
+                    self._acknowledged = name.sequence
+                self._state.notify_all()
+
+    def compact_if_due(self) -> None:
+        rules = self._compaction
+        too_many = len(self.moment.chain) > rules.most_commits
+        if too_many or self._commit_bytes > max(self._snapshot_bytes, rules.least_bytes):
+            merged = self._merged_segments()
+            with self._state:
+                self.moment.segments = merged
+                self._stage_snapshot(self.moment.head)
+            self.send()
+
+    def prune(self) -> None:
+        """Deletes the objects that neither the last snapshot nor the one before it needs."""
+        with self._state:
+            oldest = self._oldest_kept
+            if not (self._must_prune and oldest) or self.unsent:
+                return
+            if any(held < oldest for held in self._holds):
+                return
+            used = self._used | self._used_before
+            self._must_prune = False
+        obsolete = [
+            name.path
+            for name in list_objects(self.store)
+            if name.run == self._run
+            and name.driver <= self._lease.driver
+            and (name not in used if name.kind == SEGMENT else name < oldest)
+        ]
+        if obsolete:
+            self._lease.check()
+            self.store.delete(sorted(obsolete))
+
+    @property
+    def garbage_awaits_commit(self) -> bool:
+        """Whether some folder could go after one more commit, even an empty one."""
+        with self._state:
+            return self._acknowledged in self._garbage_since.values()
+
+    def collect_garbage(self, store: Store | None = None) -> int:
+        """Deletes the folders that neither of the last two commits wants; returns how many."""
+        with self._state:
+            newest = min([self._acknowledged - 1, *(held.sequence for held in self._holds)])
+            due = [folder for folder, since in self._garbage_since.items() if since <= newest]
+        if not due:
+            return 0
+        self._lease.check()
+
+        def delete(folder: str) -> None:
+            (store or self.store).delete_folder(check_path(folder))
+            with self._state:
+                self._garbage_since.pop(folder, None)
+                self._collected.append(folder)
+
+        parallel_map(delete, due, self._width)
+        return len(due)
+
+    @contextmanager
+    def hold(self, timeout: float) -> Iterator[Moment]:
+        """The newest acknowledged moment. Nothing that it refers to is deleted meanwhile."""
+        with self._state:
+            if not self._state.wait_for(lambda: self._last and not self.unsent, timeout):
+                raise StorageError(f"{self.store.label} has not acknowledged the last commit.")
+            moment = self.moment.copy()
+            self._holds.append(moment.head)
+        try:
+            yield moment
+        finally:
+            with self._state:
+                self._holds.remove(moment.head)
+
+    def _stage_commit(self, change: Change, parent: ObjectName) -> None:
+        name = self._name(parent.sequence + 1, COMMIT)
+        item = codec.JournalObject(
+            name, parent, self._clock.wall(), Change(dict(change.records), change.edits)
+        )
+        item.patch_against(self.moment.records)
+        self.moment.apply(change)
+        if _size(self.moment.recent_edits) > self._compaction.segment_bytes:
+            item.segments = self._spill()
+            item.file_sizes = {path: edit.end for path, edit in change.edits.items()}
+            item.change.edits = {}
+        self._commit_bytes += self._queue(item)
+        self.moment.chain.append(name)
+        self._last = name
+
+    def _stage_snapshot(self, parent: ObjectName | None) -> None:
+        assert self._last is not None
+        self._oldest_kept = self.moment.chain[0] if self.moment.chain else None
+        self._used_before, self._used, self._must_prune = self._used, set(), True
+        name = self._last._replace(kind=SNAPSHOT)
+        item = codec.JournalObject(
+            name, parent, self._clock.wall(), Change({**self.moment.records})
+        )
+        item.segments, item.file_sizes = self._spill(), self.moment.file_sizes
+        self._snapshot_bytes, self._commit_bytes = self._queue(item), 0
+        self.moment.chain = [name]
+
+    def _queue(self, item: codec.JournalObject) -> int:
+        data = codec.encode(item)
+        self.unsent.append((item.name, data))
+        self.moment.written_at = item.written_at or self.moment.written_at
+        return len(data)
+
+    def _spill(self) -> list[Segment]:
+        """Moves the recent edits into new segments, and returns all segments."""
+        for edits in _split(self.moment.recent_edits, self._compaction.segment_bytes):
+            item = self._new_segment(edits)
+            self._queue(item)
+            self.moment.segments.append(Segment(item.name, _size(edits), 0))
+        self.moment.recent_edits = {}
+        self._used.update(segment.name for segment in self.moment.segments)
+        return self.moment.segments
+
+    def _merged_segments(self) -> list[Segment]:
+        """Merges runs of like segments, so that a week of rows is read in few requests."""
+        segments, count = list(self.moment.segments), self._compaction.segments_merged
+        while len(tail := segments[-count:]) == count and tail[0].level == tail[-1].level:
+            if sum(segment.size for segment in tail) > self._compaction.segment_bytes:
+                break
+            edits: dict[str, Edit] = {}
+            for more in parallel_map(lambda s: read_segment(self.store, s.name), tail, self._width):
+                merge_edits(edits, more)
+            item = self._new_segment(edits)
+            self.store.put(item.name.path, codec.encode(item))
+            segments[-count:] = [Segment(item.name, _size(edits), tail[0].level + 1)]
+        return segments
+
+    def _new_segment(self, edits: dict[str, Edit]) -> codec.JournalObject:
+        self._segment_count += 1
+        name = self._name(self._segment_count, SEGMENT)
+        return codec.JournalObject(name, change=Change(edits=edits))
+
+    def _name(self, sequence: int, kind: str) -> ObjectName:
+        return ObjectName(self._lease.driver, sequence, kind, self._run)
+
+
+def _size(edits: dict[str, Edit]) -> int:
+    return sum(len(edit.data) for edit in edits.values())
+
+
+def _split(edits: dict[str, Edit], limit: int) -> Sequence[dict[str, Edit]]:
+    batches: list[dict[str, Edit]] = []
+    room = -1
+    for path, edit in edits.items():
+        for start in range(0, max(len(edit.data), 1), limit):
+            piece = edit.data[start : start + limit]
+            if len(piece) > room:
+                batches.append({})
+                room = limit
+            batches[-1][path] = Edit(edit.offset + start, piece)
+            room -= len(piece)
+    return batches

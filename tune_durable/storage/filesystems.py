@@ -1,0 +1,84 @@
+"""Looking inside pyarrow and fsspec filesystems, and deriving others from them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow.fs
+
+from tune_durable.storage.credentials import without_secrets
+
+Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
+
+CONNECT_TIMEOUT, SILENCE_TIMEOUT = 5.0, 30.0
+_OBJECT_STORES = {"s3", "s3a", "gcs", "gs", "abfs", "az"}
+
+
+def is_fsspec(thing: object) -> bool:
+    # By name, so that asking does not import fsspec.
+    return any(kind.__name__ == "AbstractFileSystem" for kind in type(thing).__mro__)
+
+
+def fsspec_inside(filesystem: pyarrow.fs.FileSystem) -> Any:
+    handler = getattr(filesystem, "handler", None)
+    return handler.fs if isinstance(handler, pyarrow.fs.FSSpecHandler) else None
+
+
+def protocols(filesystem: pyarrow.fs.FileSystem) -> tuple[str, ...]:
+    wrapped = fsspec_inside(filesystem)
+    names = wrapped.protocol if wrapped else filesystem.type_name
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def has_folders(filesystem: pyarrow.fs.FileSystem) -> bool:
+    """Whether a file's folder must exist before it is written."""
+    return _OBJECT_STORES.isdisjoint(protocols(filesystem))
+
+
+def native_options(filesystem: pyarrow.fs.FileSystem) -> dict[str, Any]:
+    """The arguments of one of pyarrow's cloud filesystems."""
+    return dict(filesystem.__reduce__()[1][0])
+
+
+def remember_secrets(filesystem: pyarrow.fs.FileSystem) -> None:
+    """Lets `redact` mask this filesystem's credentials wherever an error quotes them."""
+    keyless(fsspec_inside(filesystem) or filesystem)
+
+
+def private_copy(filesystem: pyarrow.fs.FileSystem) -> pyarrow.fs.FileSystem:
+    """An equivalent that takes one request for a small write, and leaves retries to us."""
+    if filesystem.type_name != "s3":
+        return filesystem
+    options = native_options(filesystem)
+    if "allow_delayed_open" in options:
+        options["allow_delayed_open"] = True
+    for name, seconds in ("connect_timeout", CONNECT_TIMEOUT), ("request_timeout", SILENCE_TIMEOUT):
+        if (options.get(name) or 0) <= 0:
+            options[name] = seconds
+    options["retry_strategy"] = pyarrow.fs.AwsStandardS3RetryStrategy(max_attempts=1)
+    return pyarrow.fs.S3FileSystem(**options)
+
+
+def keyless(filesystem: Any) -> Recipe:
+    """How to pickle a filesystem so that it loads with its reader's own credentials."""
+    kind: Any = type(filesystem)
+    if is_fsspec(filesystem):
+        options = without_secrets(filesystem.storage_options)
+        return functools.partial(kind, *filesystem.storage_args, **options), ()
+    if wrapped := fsspec_inside(filesystem):
+        return pyarrow.fs.PyFileSystem, (pyarrow.fs.FSSpecHandler(wrapped),)
+    if filesystem.type_name == "local":
+        return pyarrow.fs.LocalFileSystem, ()
+    if filesystem.type_name == "subtree":
+        return pyarrow.fs.SubTreeFileSystem, (filesystem.base_path, filesystem.base_fs)
+    if filesystem.type_name in ("s3", "gcs", "abfs", "hdfs"):
+        options = without_secrets(native_options(filesystem))
+        if not (options.get("proxy_options") or {}).get("host"):
+            options.pop("proxy_options", None)
+        if filesystem.type_name == "abfs":  # pyarrow rejects these without their secret.
+            options.pop("client_id", None)
+            options.pop("tenant_id", None)
+        return functools.partial(kind, **options), ()
+    # There is no telling what a hand-written filesystem holds. Its stand-in fails on any use.
+    unusable = "/dev/null/pass-storage_filesystem-again"
+    return pyarrow.fs.SubTreeFileSystem, (unusable, pyarrow.fs.LocalFileSystem())

@@ -1,0 +1,95 @@
+"""A folder on a local disk or a shared mount."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tune_durable.errors import UnsafePathError
+from tune_durable.storage import local_files
+from tune_durable.storage.base import Entry, Store, check_path, join
+
+
+class LocalStore(Store):
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = Path(os.path.realpath(root))
+        self.label = Path(root).as_posix()
+        self._root_seen = False
+
+    def get(self, path: str) -> bytes:
+        return local_files.read_file(self._locate(path))
+
+    def put(self, path: str, data: bytes) -> None:
+        local_files.write_file(self._locate(path), data)
+
+    def create(self, path: str, data: bytes) -> bool:
+        target = self._locate(path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with local_files.patiently(lambda: target.open("xb")) as file:
+                file.write(data)
+        except FileExistsError:
+            return False
+        return True
+
+    def list(self, folder: str = "", recursive: bool = False) -> Sequence[Entry]:
+        return [*_scan(self._locate(folder) if folder else self._root(), folder, recursive)]
+
+    def delete(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            local_files.remove_file(self._locate(path))
+
+    def delete_folder(self, folder: str) -> None:
+        local_files.remove_folder(self._locate(folder))
+
+    def make_folder(self, folder: str) -> None:
+        (self._locate(folder) if folder else self._root()).mkdir(parents=True, exist_ok=True)
+
+    def upload(self, source: Path, path: str) -> None:
+        with local_files.replacing(self._locate(path)) as temporary:
+            local_files.patiently(lambda: shutil.copyfile(source, temporary))
+
+    def download(self, path: str, target: Path) -> None:
+        source = self._locate(path)
+        local_files.patiently(lambda: shutil.copyfile(source, target))
+
+    def _root(self) -> Path:
+        if self.root.exists():
+            self._root_seen = True
+        elif self._root_seen:
+            # Writing now would fill the bare mount point, and split the experiment in two.
+            raise OSError(errno.ENOTCONN, "the folder has vanished; is it still mounted?")
+        return self.root
+
+    def _locate(self, path: str) -> Path:
+        target = self._root() / check_path(path)
+        real = Path(os.path.realpath(target))
+        if real == self.root or not real.is_relative_to(self.root):
+            raise UnsafePathError(
+                f"{join(self.label, path)} leads out of the experiment through a symbolic link, "
+                "so it is refused. Put the real files in the link's place."
+            )
+        return target
+
+
+def _scan(directory: Path, folder: str, recursive: bool) -> Iterator[Entry]:
+    try:
+        with os.scandir(directory) as scan:
+            children = list(scan)
+    except FileNotFoundError:
+        return
+    for child in children:
+        if child.name.startswith(local_files.TEMPORARY_PREFIX):
+            continue
+        path = join(folder, child.name)
+        if child.is_dir():
+            yield Entry(path, is_folder=True)
+            if recursive and not child.is_symlink():
+                yield from _scan(Path(child.path), path, recursive)
+            continue
+        try:
+            status = child.stat()
+        except FileNotFoundError:
+            continue  # Deleted since the folder was read.
+        yield Entry(path, status.st_size, stamp=status.st_mtime_ns)

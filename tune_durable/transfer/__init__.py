@@ -1,0 +1,1 @@
+"""Incremental, parallel copying of folders. Never imports Ray."""

@@ -1,0 +1,110 @@
+"""Copies whole folders between the local disk and a store, many files at once."""
+
+import fnmatch
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from tune_durable.errors import StorageError
+from tune_durable.storage import local_files
+from tune_durable.storage.base import Entry, Store, check_path, join
+from tune_durable.threads import parallel_map
+
+#: Ray lets users rewrite this file of a checkpoint at any time.
+CHECKPOINT_METADATA = ".metadata.json"
+
+
+def is_excluded(path: str, patterns: Sequence[str]) -> bool:
+    """Whether a pattern matches `path`, or a folder above it with or without its slash."""
+    parts = path.split("/")
+    folders = ["/".join(parts[:length]) for length in range(1, len(parts))]
+    names = [path, *folders, *(f"{folder}/" for folder in folders)]
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns for name in names)
+
+
+def scan_local(directory: Path, prefix: str = "") -> Iterator[Entry]:
+    """The files and folders under a local folder. Links are followed, as Ray's copying does."""
+    with os.scandir(directory) as scan:
+        children = list(scan)
+    for child in children:
+        path = join(prefix, child.name)
+        try:
+            if child.is_dir():
+                yield Entry(path, is_folder=True)
+                if not Path(os.path.realpath(directory)).is_relative_to(os.path.realpath(child)):
+                    yield from scan_local(Path(child.path), path)
+            elif child.is_file():
+                status = child.stat()
+                yield Entry(path, status.st_size, stamp=status.st_mtime_ns)
+        except FileNotFoundError:
+            continue  # Its owner deleted it since the folder was read.
+
+
+def empty_folders(entries: Iterable[Entry]) -> list[str]:
+    entries = list(entries)
+    parents = {entry.path.rpartition("/")[0] for entry in entries}
+    return [entry.path for entry in entries if entry.is_folder and entry.path not in parents]
+
+
+def upload_folder(source: Path, store: Store, folder: str) -> dict[str, int]:
+    """Uploads a folder that no longer changes, and returns the sizes of its files."""
+    entries = list(scan_local(source))
+    sizes = {entry.path: entry.size for entry in entries if not entry.is_folder}
+    parallel_map(lambda path: store.upload(source / path, join(folder, path)), sizes)
+    for path in empty_folders(entries) if entries else [""]:
+        store.make_folder(join(folder, path))
+    return sizes
+
+
+def list_inside(store: Store, folder: str) -> list[Entry]:
+    """All under `folder`, with paths relative to it."""
+    skip = len(folder) + 1 if folder else 0
+    listing = store.list(folder, recursive=True)
+    return [entry._replace(path=check_path(entry.path[skip:])) for entry in listing]
+
+
+def missing_files(entries: Iterable[Entry], expected: Mapping[str, int] | None) -> list[str]:
+    """The `expected` files that `entries` lack, or hold at another size."""
+    sizes = {entry.path: entry.size for entry in entries if not entry.is_folder}
+    return [
+        path
+        for path, size in (expected or {}).items()
+        if sizes.get(path) != size and path != CHECKPOINT_METADATA
+    ]
+
+
+def download_file(store: Store, path: str, target: Path) -> None:
+    with local_files.replacing(target) as temporary:
+        store.download(path, temporary)
+
+
+def download_folder(
+    store: Store,
+    folder: str,
+    target: Path,
+    expected: Mapping[str, int] | None = None,
+    skip: Callable[[Entry], bool] = lambda _: False,
+) -> list[Entry]:
+    """Downloads the files not `skip`ped, each atomically, and returns the whole listing."""
+    entries = list_inside(store, folder)
+    if missing := missing_files(entries, expected):
+        raise StorageError(
+            f"{join(store.label, folder)} is incomplete: {missing[0]!r} is missing or has another "
+            "size. A live experiment may have just released it; else run `tune-durable verify`."
+        )
+    wanted = [entry for entry in entries if not skip(entry)]
+    for path in ["", *empty_folders(wanted)]:
+        (target / path).mkdir(parents=True, exist_ok=True)
+    parallel_map(
+        lambda entry: download_file(store, join(folder, entry.path), target / entry.path),
+        [entry for entry in wanted if not entry.is_folder],
+    )
+    return entries
+
+
+def copy_file(source: Store, target: Store, path: str) -> None:
+    """Copies between two stores by way of the local disk, so that memory stays small."""
+    with tempfile.TemporaryDirectory(prefix="tune_durable-") as scratch:
+        source.download(path, Path(scratch, "file"))
+        target.upload(Path(scratch, "file"), path)
