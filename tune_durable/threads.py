@@ -96,7 +96,8 @@ class Job:
         with self._changed:
             self._stopped, self._woken = True, False
             self._changed.notify_all()
-        self._thread.join(max(timeout, 0))
+        if self._thread is not threading.current_thread():
+            self._thread.join(min(max(timeout, 0), threading.TIMEOUT_MAX))
 
     def _loop(self) -> None:
         while True:

@@ -101,7 +101,7 @@ def decode(name: ObjectName, data: bytes) -> JournalObject:
         if index["name"] != str(name):
             raise DamagedJournalError("it was written under another name")
         parent = None if index["parent"] is None else _name(index["parent"])
-        item = JournalObject(name, parent, float(index["time"]))
+        item = JournalObject(name, parent, instant(index["time"]))
         item.change.records = {key: take(size) for key, size in index["records"].items()}
         for key, (size, stored) in index["patches"].items():
             item.patches[key] = Patch(_count(size), take(stored))
@@ -134,6 +134,13 @@ def typed(value: object, kind: type[Value]) -> Value:
     if not isinstance(value, kind):
         raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
     return value
+
+
+def instant(value: Any) -> float:
+    """Seconds since 1970, within what a date can show."""
+    if not -(2**31) <= value < 2**36:
+        raise ValueError("a time is out of range")
+    return float(value)
 
 
 def _count(value: object) -> int:

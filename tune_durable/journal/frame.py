@@ -62,11 +62,12 @@ def compress(data: bytes, base: bytes | None = None) -> bytes:
     """With `base`, a patch: only what `data` does not share with it takes room."""
     if not base:
         return zstandard.ZstdCompressor(level=3).compress(data)
-    # The window and the match tables must reach back over all of the base.
+    # The window and the match tables must reach back over all of the base. Without a checksum
+    # of its own, a patch would unpack against any other base too, into wrong bytes.
     reach = min(max((len(base) + len(data)).bit_length(), 10), 27)
     tables = min(max(reach - 2, 10), 24)
     settings = zstandard.ZstdCompressionParameters.from_level(
-        3, window_log=reach, hash_log=tables, chain_log=tables
+        3, window_log=reach, hash_log=tables, chain_log=tables, write_checksum=True
     )
     packer = zstandard.ZstdCompressor(dict_data=_dictionary(base), compression_params=settings)
     return packer.compress(data)
@@ -78,6 +79,8 @@ def decompress(data: bytes | memoryview, size: int, base: bytes | None = None) -
         raise DamagedJournalError(f"it unpacks past the limit of {MAX_UNPACKED_BYTES >> 20} MiB")
     chunks, left = [], size + 1
     try:
+        if zstandard.frame_content_size(data) != size:
+            raise DamagedJournalError("it does not unpack to the size that it states")
         reader = zstandard.ZstdDecompressor(dict_data=_dictionary(base)).stream_reader(data)
         while left and (chunk := reader.read(min(left, _READ_BYTES))):
             chunks.append(chunk)

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from tune_durable.errors import DamagedJournalError
-from tune_durable.journal.codec import expecting_shape, typed
+from tune_durable.journal.codec import expecting_shape, instant, typed
 from tune_durable.journal.frame import parse_json
 
 
@@ -37,7 +37,7 @@ class Holder:
                     typed(fields["host"], str),
                     typed(fields["pid"], int),
                     typed(fields["process_table"], str),
-                    float(fields["claimed_at"]),
+                    instant(fields["claimed_at"]),
                     float(fields["lease_timeout"]),
                 )
         except DamagedJournalError:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tune_durable.errors import DamagedJournalError, UnsafePathError
 from tune_durable.figures import PhaseFigures
 from tune_durable.journal import frame
-from tune_durable.journal.codec import expecting_shape, typed
+from tune_durable.journal.codec import expecting_shape, instant, typed
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.names import ROOT
 from tune_durable.storage.base import check_path
@@ -75,7 +75,8 @@ def _parse(key: str, data: bytes, build: Callable[[Any], Parsed]) -> Parsed:
 def check_checkpoint_path(path: str) -> str:
     """Returns `path` if it lies in a trial's folder. Nothing else may be deleted as one."""
     trial, _, name = check_path(path).partition("/")
-    if not name or trial == ROOT:
+    # Windows and macOS ignore case, and Windows trailing dots and spaces.
+    if not name or trial.partition("\\")[0].lower().rstrip(". ") == ROOT:
         raise UnsafePathError(f"The journal calls {path!r} a checkpoint, which it cannot be.")
     return path
 
@@ -128,7 +129,7 @@ def read_run(moment: Moment) -> RunRecord:
         return RunRecord(
             typed(stored["id"], str),
             typed(stored["versions"], dict),
-            float(stored["started_at"]),
+            instant(stored["started_at"]),
             _optional(stored["metric"]),
             _optional(stored["mode"]),
             typed(stored["finished"], bool),
@@ -217,7 +218,10 @@ def metric_value(metrics: Mapping[str, Any], metric: str) -> float | None:
         for key, inner in metrics.items():
             if isinstance(inner, Mapping) and metric.startswith(f"{key}/"):
                 return metric_value(inner, metric[len(key) + 1 :])
-    return float(value) if isinstance(value, Real) and abs(float(value)) < math.inf else None
+    try:
+        return float(value) if isinstance(value, Real) and math.isfinite(value) else None
+    except OverflowError:
+        return None
 
 
 def best_of(

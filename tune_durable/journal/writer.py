@@ -23,7 +23,8 @@ from tune_durable.journal import codec
 from tune_durable.journal.lease import Lease
 from tune_durable.journal.moment import GARBAGE, Change, Edit, Moment, Segment, merge_edits
 from tune_durable.journal.names import COMMIT, SEGMENT, SNAPSHOT, ObjectName, list_objects
-from tune_durable.journal.reader import read_segment
+from tune_durable.journal.reader import VanishedError, read_segment
+from tune_durable.journal.records import check_checkpoint_path
 from tune_durable.storage.base import Store, check_path
 from tune_durable.threads import PARALLEL_REQUESTS, parallel_map
 
@@ -64,7 +65,8 @@ class JournalWriter:
         self._state = threading.Condition()
         self._last: ObjectName | None = None
         self._acknowledged = -1
-        self._segment_count = 0
+        self._segment_count = self._settled_segments = 0
+        self._encoding_error: BaseException | None = None
         self._snapshot_bytes = self._commit_bytes = 0
         # Segments that the chain uses, and the same for the chain before it, which is kept too.
         self._used = {segment.name for segment in self.moment.segments}
@@ -81,7 +83,9 @@ class JournalWriter:
 
     def stage(self, change: Change) -> None:
         """Encodes the next commit, without a request to storage."""
-        with self._state:
+        for path in change.edits:
+            check_path(path)  # Readers would refuse the whole journal.
+        with self._encoding():
             removals = dict.fromkeys(GARBAGE + folder for folder in self._collected)
             change = Change({**removals, **change.records}, change.edits)
             self._collected = []
@@ -111,9 +115,15 @@ class JournalWriter:
     def compact_if_due(self) -> None:
         rules = self._compaction
         too_many = len(self.moment.chain) > rules.most_commits
-        if too_many or self._commit_bytes > max(self._snapshot_bytes, rules.least_bytes):
-            merged = self._merged_segments()
-            with self._state:
+        too_heavy = self._commit_bytes > max(self._snapshot_bytes, rules.least_bytes)
+        if self._last and self.moment.head.kind == COMMIT and (too_many or too_heavy):
+            self.send()  # Merging reads segments back.
+            try:
+                merged = self._merged_segments()
+            except VanishedError:
+                self._lease.check()  # If a successor has pruned them, that is the news.
+                raise
+            with self._encoding():
                 self.moment.segments = merged
                 self._stage_snapshot(self.moment.head)
             self.send()
@@ -122,18 +132,21 @@ class JournalWriter:
         """Deletes the objects that neither the last snapshot nor the one before it needs."""
         with self._state:
             oldest = self._oldest_kept
-            if not (self._must_prune and oldest) or self.unsent:
+            if not (self._must_prune and oldest) or self.unsent or self._encoding_error:
                 return
             if any(held < oldest for held in self._holds):
                 return
             used = self._used | self._used_before
+            # Our later segments may be on their way into an object that is not staged yet.
+            last_settled = self._name(self._settled_segments, SEGMENT)
             self._must_prune = False
         obsolete = [
             name.path
             for name in list_objects(self.store)
             if name.run == self._run
-            and name.driver <= self._lease.driver
-            and (name not in used if name.kind == SEGMENT else name < oldest)
+            and (
+                name <= last_settled and name not in used if name.kind == SEGMENT else name < oldest
+            )
         ]
         if obsolete:
             self._lease.check()
@@ -155,7 +168,7 @@ class JournalWriter:
         self._lease.check()
 
         def delete(folder: str) -> None:
-            (store or self.store).delete_folder(check_path(folder))
+            (store or self.store).delete_folder(check_checkpoint_path(folder))
             with self._state:
                 self._garbage_since.pop(folder, None)
                 self._collected.append(folder)
@@ -169,6 +182,8 @@ class JournalWriter:
         with self._state:
             if not self._state.wait_for(lambda: self._last and not self.unsent, timeout):
                 raise StorageError(f"{self.store.label} has not acknowledged the last commit.")
+            if self._encoding_error:
+                raise self._encoding_error
             moment = self.moment.copy()
             self._holds.append(moment.head)
         try:
@@ -176,6 +191,18 @@ class JournalWriter:
         finally:
             with self._state:
                 self._holds.remove(moment.head)
+
+    @contextmanager
+    def _encoding(self) -> Iterator[None]:
+        """A failure leaves `moment` ahead of the journal, so nothing more may be built on it."""
+        with self._state:
+            if self._encoding_error:
+                raise self._encoding_error
+            try:
+                yield
+            except BaseException as error:
+                self._encoding_error = error
+                raise
 
     def _stage_commit(self, change: Change, parent: ObjectName) -> None:
         name = self._name(parent.sequence + 1, COMMIT)
@@ -203,6 +230,7 @@ class JournalWriter:
         item.segments, item.file_sizes = self._spill(), self.moment.file_sizes
         self._snapshot_bytes, self._commit_bytes = self._queue(item), 0
         self.moment.chain = [name]
+        self._settled_segments = self._segment_count
 
     def _queue(self, item: codec.JournalObject) -> int:
         data = codec.encode(item)

@@ -1,6 +1,7 @@
 """The general back end: any pyarrow filesystem, and through it any fsspec one."""
 
 import contextlib
+import glob
 import posixpath
 import shutil
 from collections.abc import Sequence
@@ -52,17 +53,23 @@ class ArrowStore(Store):
         return entries
 
     def delete(self, paths: Sequence[str]) -> None:
-        def delete_one(location: str) -> None:
-            with contextlib.suppress(FileNotFoundError):
-                self._filesystem.delete_file(location)
-
-        parallel_map(delete_one, [self._locate(path) for path in paths])
+        parallel_map(self._delete_file, [self._locate(path) for path in paths])
 
     def delete_folder(self, folder: str) -> None:
         location = self._locate(folder)
-        if self._exists(location):
+        if not self._exists(location):
+            return
+        wrapped = fsspec_inside(self._filesystem)
+        if not (wrapped and glob.has_magic(location)):
             with contextlib.suppress(FileNotFoundError):
                 self._filesystem.delete_dir(location)
+            return
+        entries = self.list(folder, recursive=True)
+        self.delete([entry.path for entry in entries if not entry.is_folder])
+        folders = [folder, *(entry.path for entry in entries if entry.is_folder)]
+        for path in sorted(folders, reverse=True) if self._has_folders else ():
+            with contextlib.suppress(FileNotFoundError):
+                wrapped.rmdir(self._locate(path))
 
     def make_folder(self, folder: str) -> None:
         self._filesystem.create_dir(self._locate(folder) if folder else self._root)
@@ -92,6 +99,15 @@ class ArrowStore(Store):
         if self._has_folders:
             self._filesystem.create_dir(posixpath.dirname(location))
         return self._filesystem.open_output_stream(location, compression=None)
+
+    def _delete_file(self, location: str) -> None:
+        wrapped = fsspec_inside(self._filesystem)
+        with contextlib.suppress(FileNotFoundError):
+            # pyarrow calls fsspec's `rm`, which takes "w[0]" for a pattern and deletes "w0".
+            if wrapped and glob.has_magic(location):
+                wrapped.rm_file(location)
+            else:
+                self._filesystem.delete_file(location)
 
     def _exists(self, location: str) -> bool:
         self._forget_listings()

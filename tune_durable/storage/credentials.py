@@ -29,10 +29,14 @@ def without_secrets(options: Mapping[str, Any]) -> dict[str, Any]:
         elif isinstance(value, Mapping):
             kept[name] = without_secrets(value)
         elif isinstance(value, str):
-            kept[name] = _USER_INFO.sub("", value)
+            kept[name] = _SECRET_PARAMETER.sub(r"\1", without_user_info(value))
         else:
             kept[name] = value
     return kept
+
+
+def without_user_info(uri: str) -> str:
+    return _USER_INFO.sub("", uri)
 
 
 def redact(text: str) -> str:

@@ -20,6 +20,7 @@ class Fault(enum.Enum):
 _FULL = {errno.ENOSPC, errno.EFBIG, getattr(errno, "EDQUOT", errno.ENOSPC)}
 _FORBIDDEN = {errno.EACCES, errno.EPERM, errno.EROFS}
 _PERMANENT = {errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP}
+_BAD_NAME = {errno.EINVAL, errno.EILSEQ}
 
 # Clients of object stores give their cause as text alone. The first match wins.
 _BY_TEXT = [
@@ -48,9 +49,20 @@ _BY_TEXT = [
         ),
     ]
 ]
+# An experiment may well be called "throttle_sweep", so quoted names must not decide.
+_NAMES = re.compile(r"\b(?:key|bucket|path|file|object|blob|directory) '[^']*'|\w+://\S+", re.I)
 _NETWORK_CLASS = re.compile(
     r"Connect|Timeout|HTTPClientError|Incomplete|ResponseStreaming|ClientPayload|Service(Req|Resp)"
 )
+
+
+def _classify_text(error: BaseException) -> Fault | None:
+    text = _NAMES.sub("", f"{error} {error.__cause__ or ''}")
+    # botocore words only the store's own code, and look-alikes invent theirs.
+    for each in error, error.__cause__:
+        if isinstance(response := getattr(each, "response", None), dict):
+            text += f" status {response.get('ResponseMetadata', {}).get('HTTPStatusCode')}"
+    return next((fault for pattern, fault in _BY_TEXT if pattern.search(text)), None)
 
 
 def classify(error: BaseException) -> Fault:
@@ -60,17 +72,18 @@ def classify(error: BaseException) -> Fault:
     if code in _PERMANENT:
         return Fault.PERMANENT
     # An error of the operating system quotes a file name, which could match any pattern.
-    if not (code and getattr(error, "filename", None)):
-        text = f"{error} {error.__cause__ or ''}"
-        for pattern, fault in _BY_TEXT:
-            if pattern.search(text):
-                return fault
+    is_local = bool(code and getattr(error, "filename", None))
+    if is_local and code in _BAD_NAME:
+        return Fault.PERMANENT
+    by_text = None if is_local else _classify_text(error)
+    if isinstance(error, FileNotFoundError):  # Its text is often just the name.
+        return Fault.NO_BUCKET if by_text is Fault.NO_BUCKET else Fault.PERMANENT
+    if by_text:
+        return by_text
     if code in _FORBIDDEN:
         return Fault.FORBIDDEN
     if isinstance(error, PermissionError):
         return Fault.DENIED
-    if isinstance(error, FileNotFoundError):
-        return Fault.PERMANENT
     # An I/O error that we cannot place is waited out: giving up wrongly costs more than waiting.
     if isinstance(error, OSError) or any(
         _NETWORK_CLASS.search(kind.__name__) for kind in type(error).__mro__

@@ -1,6 +1,7 @@
 """Looking inside pyarrow and fsspec filesystems, and deriving others from them."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -40,9 +41,19 @@ def native_options(filesystem: pyarrow.fs.FileSystem) -> dict[str, Any]:
     return dict(filesystem.__reduce__()[1][0])
 
 
+def fsspec_options(filesystem: Any) -> dict[str, Any]:
+    """The arguments of an fsspec filesystem, all by name: a key can be given by position too."""
+    parameters = [*inspect.signature(type(filesystem).__init__).parameters.values()][1:]
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return {**dict(zip(names, filesystem.storage_args, strict=False)), **filesystem.storage_options}
+
+
 def remember_secrets(filesystem: pyarrow.fs.FileSystem) -> None:
     """Lets `redact` mask this filesystem's credentials wherever an error quotes them."""
-    keyless(fsspec_inside(filesystem) or filesystem)
+    if filesystem.type_name == "subtree":
+        remember_secrets(filesystem.base_fs)
+    else:
+        keyless(fsspec_inside(filesystem) or filesystem)
 
 
 def private_copy(filesystem: pyarrow.fs.FileSystem) -> pyarrow.fs.FileSystem:
@@ -63,8 +74,7 @@ def keyless(filesystem: Any) -> Recipe:
     """How to pickle a filesystem so that it loads with its reader's own credentials."""
     kind: Any = type(filesystem)
     if is_fsspec(filesystem):
-        options = without_secrets(filesystem.storage_options)
-        return functools.partial(kind, *filesystem.storage_args, **options), ()
+        return functools.partial(kind, **without_secrets(fsspec_options(filesystem))), ()
     if wrapped := fsspec_inside(filesystem):
         return pyarrow.fs.PyFileSystem, (pyarrow.fs.FSSpecHandler(wrapped),)
     if filesystem.type_name == "local":

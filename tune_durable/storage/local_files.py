@@ -80,7 +80,10 @@ def remove_file(path: Path) -> None:
 def remove_folder(path: Path) -> None:
     def attempt() -> None:
         try:
-            shutil.rmtree(path)
+            if path.is_symlink():  # What it points to is not ours to delete.
+                path.unlink()
+            else:
+                shutil.rmtree(path)
         except FileNotFoundError:
             if path.exists():  # Someone else removed a file in it under our hands.
                 shutil.rmtree(path)

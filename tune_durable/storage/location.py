@@ -14,7 +14,7 @@ from tune_durable.errors import OptionError
 from tune_durable.storage import filesystems
 from tune_durable.storage.arrow import ArrowStore
 from tune_durable.storage.base import Store
-from tune_durable.storage.credentials import redact
+from tune_durable.storage.credentials import redact, without_user_info
 from tune_durable.storage.local import LocalStore
 from tune_durable.storage.retry import RetryingStore
 from tune_durable.storage.s3 import S3Store
@@ -53,7 +53,8 @@ def locate(place: Place, filesystem: Any = None, endpoint_url: str | None = None
     uri = _URI.fullmatch(text.strip())
     if filesystem is not None:
         filesystem = _as_pyarrow(filesystem)
-        path = uri[2] if uri else text
+        # The filesystem has its own settings. Those of a URI must not end up in paths.
+        path = without_user_info(uri[0]).partition("://")[2].partition("?")[0] if uri else text
     elif uri and uri[1].lower() != "file":
         filesystem, path = _from_uri(uri[1].lower(), uri[2], endpoint_url)
     else:

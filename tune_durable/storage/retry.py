@@ -36,12 +36,12 @@ class Health:
         self.last_problem = ""
         self._lock = threading.Lock()
         self._waiting = 0
-        self._away_since = 0.0
+        self._away_since: float | None = None
 
     def begin_outage(self, label: str, since: float) -> None:
         with self._lock:
             self._waiting += 1
-            if self._waiting > 1:
+            if self._away_since is not None:
                 return
             self._away_since = since
         logger.warning(
@@ -50,12 +50,18 @@ class Health:
             self.last_problem,
         )
 
-    def end_outage(self, label: str, now: float, recovered: bool) -> None:
+    def stop_waiting(self) -> None:
         with self._lock:
             self._waiting -= 1
-            if self._waiting or not recovered:
+
+    def note_success(self, label: str, now: float) -> None:
+        """Only a success ends an outage, and only once no request is still kept waiting."""
+        with self._lock:
+            self.has_worked = True
+            if self._waiting or self._away_since is None:
                 return
-        logger.warning("Storage at %s is back after %.0f s.", label, now - self._away_since)
+            seconds, self._away_since = now - self._away_since, None
+        logger.warning("Storage at %s is back after %.0f s.", label, seconds)
 
 
 @dataclass
@@ -121,7 +127,8 @@ class RetryingStore(Store):
     ) -> Result:
         first_try = self.clock.monotonic()
         pause = _FIRST_PAUSE
-        in_outage = succeeded = False
+        in_outage = False
+        first_seen: dict[Fault, float] = {}
         try:
             while True:
                 if self.health.abandoned:
@@ -132,11 +139,9 @@ class RetryingStore(Store):
                 except TuneDurableError:
                     raise
                 except Exception as error:
-                    self._raise_unless_passing(error, verb, path, first_try)
+                    self._raise_unless_passing(error, verb, path, first_try, first_seen)
                 else:
-                    succeeded = self.health.has_worked = True
-                    self.meter.add_request(self.clock.monotonic() - started, path, size_of(result))
-                    return result
+                    break
                 is_outage = self.clock.monotonic() - first_try >= _OUTAGE_AFTER
                 if is_outage and not in_outage and self.patience > BRIEF_PATIENCE:
                     in_outage = True
@@ -147,10 +152,16 @@ class RetryingStore(Store):
                 self.meter.add(PhaseFigures(retries=1, retry_seconds=lost))
         finally:
             if in_outage:
-                self.health.end_outage(self.label, self.clock.monotonic(), succeeded)
+                self.health.stop_waiting()
+        now = self.clock.monotonic()
+        self.health.note_success(self.label, now)
+        self.meter.add_request(now - started, path, size_of(result))
+        return result
 
-    def _raise_unless_passing(self, error: Exception, verb: str, path: str, since: float) -> None:
-        fault = classify(error)
+    def _raise_unless_passing(
+        self, error: Exception, verb: str, path: str, since: float, first_seen: dict[Fault, float]
+    ) -> None:
+        fault, now = classify(error), self.clock.monotonic()
         if isinstance(error, FileNotFoundError) and verb == "read" and fault is Fault.PERMANENT:
             raise FileNotFoundError(f"No such file: {self._name(path)}") from None
         patience = self.patience if fault is Fault.PASSING else 0.0
@@ -159,7 +170,8 @@ class RetryingStore(Store):
             patience = self.patience if fault is Fault.EXPIRED else _RENEWAL_GRACE
         problem = redact(" ".join(str(error).split()).rstrip(".") or type(error).__name__)
         self.health.last_problem = problem
-        if self.clock.monotonic() - since >= min(patience, self.patience):
+        # Each kind of fault has its own wait: a long outage must not use up a renewal's grace.
+        if now - first_seen.setdefault(fault, now) >= patience or now - since >= self.patience:
             kind = StorageFullError if fault is Fault.FULL else StorageError
             # The client's own error may quote a signed URL, so it stays out of the traceback.
             raise kind(f"Could not {verb} {self._name(path)}: {problem}. {fault.value}") from None
