@@ -1,0 +1,20 @@
+"""The `tune-durable` command. Only `export` imports Ray or unpickles anything."""
+
+import os
+import sys
+
+_INTERRUPTED = 130
+
+
+def main() -> None:
+    try:
+        # Imported here, so that Ctrl-C during the slow imports is quiet too.
+        from tune_durable.cli.app import run
+
+        code = run(sys.argv[1:])
+    except KeyboardInterrupt:
+        code = _INTERRUPTED
+    if code == _INTERRUPTED:
+        # Requests may still be in flight, and can abort an interpreter that shuts down under them.
+        os._exit(code)
+    sys.exit(code)

@@ -1,0 +1,95 @@
+"""The local folder of a pull, and the record of which files in it came from where.
+
+Sizes cannot tell two checkpoints of one model apart, so a manifest names each file's origin. It is
+written after other origins' files are gone and before the first download, and files appear
+atomically. A file that is both in the manifest and in the folder is therefore whole and right.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from tune_durable.errors import DamagedJournalError, OptionError
+from tune_durable.journal.codec import expecting_shape, typed
+from tune_durable.journal.frame import parse_json
+from tune_durable.storage import local_files
+from tune_durable.storage.base import check_path
+from tune_durable.storage.local import LocalStore
+
+MANIFEST = ".tune_durable-pull.json"
+
+
+class Destination:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        # The store refuses to delete through a link that leads out of the folder.
+        self._store = LocalStore(folder)
+        self._origins: dict[str, str] = {}
+        self._is_nested = False
+        try:
+            with contextlib.suppress(FileNotFoundError), expecting_shape():
+                stored = parse_json((folder / MANIFEST).read_bytes())
+                self._is_nested = typed(stored["nested"], bool)
+                self._origins = {check_path(k): typed(v, str) for k, v in stored["files"].items()}
+        except DamagedJournalError:
+            raise OptionError(
+                f"{folder / MANIFEST} is unreadable, so there is no telling what the folder holds. "
+                "Pull into a new folder."
+            ) from None
+
+    def claim(self, origins: Mapping[str, str], nested: bool, replace: bool) -> None:
+        """Makes room for these files. `nested`: each checkpoint has a folder of its own."""
+        side_by_side = nested and self._is_nested
+        outdated = [
+            path
+            for path, origin in self._origins.items()
+            if origins.get(path, origin if side_by_side else None) != origin
+        ]
+        foreign = [path for path in origins if path not in self._origins and self._has(path)]
+        if not replace and any(map(self._has, outdated)):
+            raise OptionError(
+                f"{self.folder} holds another checkpoint, from an earlier pull. "
+                "Add --replace to put this one in its place, or choose another folder."
+            )
+        if not replace and foreign:
+            raise OptionError(
+                f"{self.folder / foreign[0]} exists, and no pull wrote it. "
+                "Add --replace to overwrite it, or choose another folder."
+            )
+        self._remove_temporary_files([*self._origins, MANIFEST])
+        self.discard([*outdated, *foreign])
+        self._origins.update(origins)
+        self._is_nested = nested
+        self._save()
+
+    def discard(self, paths: Iterable[str]) -> None:
+        if not (paths := list(paths)):
+            return
+        self._store.delete(paths)
+        for path in paths:
+            self._origins.pop(path, None)
+        # Deepest first; the folder itself, ".", has no name.
+        for inside in sorted({up for path in paths for up in Path(path).parents}, reverse=True):
+            emptied = self.folder / inside
+            if inside.name and emptied.is_dir() and not any(emptied.iterdir()):
+                emptied.rmdir()
+        self._save()
+
+    def is_complete(self, path: str, size: int) -> bool:
+        target = self.folder / path
+        return target.is_file() and target.stat().st_size == size
+
+    def _has(self, path: str) -> bool:
+        return os.path.lexists(self.folder / path)
+
+    def _remove_temporary_files(self, paths: Iterable[str]) -> None:
+        """Those that an interrupted pull left beside `paths`."""
+        for parent in {(self.folder / path).parent for path in paths}:
+            for temporary in parent.glob(f"{local_files.TEMPORARY_PREFIX}*"):
+                local_files.remove_file(temporary)
+
+    def _save(self) -> None:
+        manifest = {"nested": self._is_nested, "files": self._origins}
+        local_files.write_file(self.folder / MANIFEST, json.dumps(manifest, indent=1).encode())
