@@ -7,6 +7,9 @@ _INTERRUPTED = 130
 
 
 def main() -> None:
+    for name in "stdout", "stderr":
+        if getattr(sys, name) is None:  # Closed by the caller, who wants only the exit code.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115 (open until exit)
     try:
         # Imported here, so that Ctrl-C during the slow imports is quiet too.
         from tune_durable.cli.app import run

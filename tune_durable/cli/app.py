@@ -1,6 +1,7 @@
 """The commands, their options and their exit codes."""
 
 import enum
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ import typer
 from tune_durable.cli import doctor, output, pull, status, verify
 from tune_durable.errors import DamagedJournalError, OptionError, TuneDurableError
 from tune_durable.experiment import Experiment
-from tune_durable.storage.location import locate
+from tune_durable.storage.location import Location, locate
 from tune_durable.version import __version__
 
 PROGRAM = "tune-durable"
@@ -66,6 +67,13 @@ def run(arguments: Sequence[str]) -> int:
         return UNSOUND if isinstance(error, DamagedJournalError) else FAILED
 
 
+def _folder(place: str, endpoint_url: str | None) -> Location:
+    location = locate(place, endpoint_url=endpoint_url)
+    if location.filesystem.type_name == "local" and os.path.isfile(location.path):
+        raise OptionError(f"{location.path} is a file. Give a folder, such as the one it lies in.")
+    return location
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         output.show(output.line(f"{PROGRAM} {__version__}"))
@@ -98,7 +106,7 @@ def _status(
     """Show who is writing, the trials by state, and the best one."""
     if not 0 < interval <= 86400:
         raise OptionError(f"--interval must be above 0 and at most 86400 seconds, not {interval}.")
-    store = locate(source, endpoint_url=endpoint_url).open()
+    store = _folder(source, endpoint_url).open()
 
     def read() -> status.Status:
         return status.read_status(store, run, metric, mode.value if mode else None)
@@ -114,7 +122,7 @@ def _verify(
     source: Source, as_json: AsJson = False, run: Run = None, endpoint_url: Endpoint = None
 ) -> None:
     """Check the journal, the checkpoints and Tune's usual files."""
-    report = verify.verify(locate(source, endpoint_url=endpoint_url).open(), run)
+    report = verify.verify(_folder(source, endpoint_url).open(), run)
     verify.show(report, as_json)
     raise typer.Exit(UNSOUND if report.damage else 0)
 
@@ -149,7 +157,7 @@ def _pull(
             "--all takes every checkpoint: drop --best, --trial, --metric and --mode."
         )
     choice = pull.Choice(everything, trial, ranked, metric, mode.value if mode else None)
-    location = locate(source, endpoint_url=endpoint_url)
+    location = _folder(source, endpoint_url)
     folder = pull.local_folder(destination, location)
     store = location.open()
     summary = pull.pull(store, Experiment(store, run), choice, folder, replace)
@@ -165,7 +173,7 @@ def _doctor(
     endpoint_url: Endpoint = None,
 ) -> None:
     """Measure a store, and name the bottleneck of an experiment's sync."""
-    report = doctor.examine(locate(place, endpoint_url=endpoint_url))
+    report = doctor.examine(_folder(place, endpoint_url))
     doctor.show(report, as_json)
     raise typer.Exit(UNSOUND if report.store.problems else 0)
 
@@ -186,8 +194,8 @@ def _export(
 
     This loads the experiment's pickles, which can run any code: export only what you trust.
     """
-    origin = locate(source, endpoint_url=endpoint_url)
-    target = None if destination is None else locate(destination, endpoint_url=endpoint_url)
+    origin = _folder(source, endpoint_url)
+    target = None if destination is None else _folder(destination, endpoint_url)
     from tune_durable.tune.export import export_experiment
 
     summary = export_experiment(origin, target, run=run, before_damage=before_damage)
