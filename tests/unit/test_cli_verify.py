@@ -197,6 +197,16 @@ def test_a_finished_runs_view_must_be_exact(tmp_path, pattern, harm):
     assert "`tune-durable export` rebuilds" in command("verify", tmp_path).out
 
 
+@pytest.mark.parametrize("by_tuner", [True, False])
+def test_tuner_pkl_is_missed_only_if_a_tuner_started_the_run(tmp_path, by_tuner):
+    run = small_search(tmp_path)
+    if by_tuner:
+        run.set("pickle/tuner", b"opaque")
+    run.finish()
+    (tmp_path / "tuner.pkl").unlink()
+    assert findings(tmp_path) == ({"tuner.pkl"} if by_tuner else set(), set())
+
+
 def test_what_plain_ray_has_changed_since_is_no_damage(tmp_path):
     small_search(tmp_path).finish()
     (tmp_path / "experiment_state-2099-01-01_00-00-00.json").write_text("{}")

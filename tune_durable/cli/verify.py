@@ -21,6 +21,8 @@ from tune_durable.transfer.folders import missing_files
 
 _MOST_ATTEMPTS = 20
 _MOST_SHOWN = 20
+#: Only a run that a Tuner started has this record, and a `tuner.pkl`; `tune.run` has neither.
+_TUNER = f"{records.PICKLE}tuner"
 _MISSING = "it is missing"
 _REBUILD = "A resume or `tune-durable export` rebuilds Tune's usual files from the journal."
 
@@ -218,9 +220,10 @@ class _Check:
         for path, problem in zip(wanted, parallel_map(problem_of, wanted), strict=True):
             if problem:
                 yield Finding("view", path, problem)
-        # `tune.run` writes no such file, so only an empty one is sure to be wrong.
         if sizes.get(layout.TUNER_FILE) == 0:
             yield Finding("view", layout.TUNER_FILE, "it is empty")
+        elif layout.TUNER_FILE not in sizes and _TUNER in self._moment.records:
+            yield Finding("view", layout.TUNER_FILE, _MISSING)
         if not (states := layout.state_files(listing)):
             yield Finding("view", layout.state_file("*"), _MISSING)
         elif finished:
