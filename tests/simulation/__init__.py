@@ -1,0 +1,1 @@
+"""A deterministic simulation of drivers, readers and a faulty store. See `schedule`."""

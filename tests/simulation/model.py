@@ -1,0 +1,104 @@
+"""What storage should hold, worked out without the journal's code."""
+
+from dataclasses import dataclass, field
+
+from tune_durable.journal.moment import GARBAGE
+from tune_durable.journal.names import CLAIMS, JOURNAL, SEGMENT, ObjectName
+
+CHECKPOINT_FILES = ("weights", "optimizer")
+STRAYS = (f"{JOURNAL}/.DS_Store", f"{CLAIMS}/Thumbs.db", "trial/notes.txt")
+
+
+class Violation(BaseException):
+    """A broken promise. Not an `Exception`, or retry would take it for a storage error."""
+
+
+def require(condition, problem):
+    if not condition:
+        raise Violation(problem)
+
+
+@dataclass
+class State:
+    """The whole experiment after one commit."""
+
+    parent: "State | None" = None
+    records: dict = field(default_factory=dict)
+    files: dict = field(default_factory=dict)
+    checkpoints: tuple = ()
+
+    def includes(self, earlier):
+        state = self
+        while state and state is not earlier:
+            state = state.parent
+        return state is earlier
+
+
+class Model:
+    """Watches every change to the store, and objects as soon as one breaks a promise."""
+
+    def __init__(self, stored):
+        self._stored = stored
+        #: By (driver, sequence).
+        self.states = {}
+        #: The last state acknowledged to a driver that nobody had yet replaced.
+        self.promised = None
+        #: The states that drivers have loaded or built, and may still commit on top of.
+        self.in_use = {}
+        self._contents = {}
+        self._whole = {}
+
+    @property
+    def head(self):
+        """The state in the greatest journal object that is whole."""
+        return self.states[max(self._whole.values())] if self._whole else None
+
+    def is_replaced(self, driver):
+        claims = self._stored.names(CLAIMS)
+        return max(name for name in claims if name[0].isdigit()) > str(driver)
+
+    def acknowledged(self, driver, state):
+        if not self.is_replaced(driver):
+            require(state.includes(self.promised), "a driver went on from a stale moment")
+            self.promised = state
+
+    def written(self, path, data, is_whole):
+        folder, _, name = path.rpartition("/")
+        if folder == JOURNAL or folder.startswith("trial/") or (folder == CLAIMS and "-" in name):
+            require(self._contents.setdefault(path, data) == data, f"{path} got a second content")
+        if folder == JOURNAL and not name.endswith(SEGMENT):
+            if is_whole:
+                self._whole[path] = ObjectName.parse(name)[:2]
+            else:
+                self._whole.pop(path, None)
+
+    def deleted(self, path):
+        folder = path.rpartition("/")[0]
+        require(path not in STRAYS and folder != CLAIMS, f"{path} is not ours to delete")
+        head = self.head
+        if folder == JOURNAL:
+            self._whole.pop(path, None)
+            require(self.head is head, f"{path} was deleted, and held the newest moment")
+            return
+        needs = [head, head and head.parent]
+        needs += [state for driver, state in self.in_use.items() if not self.is_replaced(driver)]
+        is_needed = any(folder in state.checkpoints for state in needs if state)
+        require(not is_needed, f"{folder} was deleted while it was needed")
+
+    def check_read(self, moment, files, promised):
+        """Returns the state that was read. `promised` is as it was when the read began."""
+        if moment is None:
+            require(promised is None, "an acknowledged experiment read as empty")
+            return None
+        state = self.states[moment.head[:2]]
+        records = {k: v for k, v in moment.records.items() if not k.startswith(GARBAGE)}
+        require(records == state.records, f"the records of {moment.head} are of no one moment")
+        require(files == state.files, f"the files of {moment.head} are of no one moment")
+        require(state.includes(promised), f"{moment.head} lacks an acknowledged commit")
+        return state
+
+    def check_checkpoints(self, state):
+        for folder in state.checkpoints:
+            for name in CHECKPOINT_FILES:
+                is_whole = self._stored.read(f"{folder}/{name}") == folder.encode()
+                require(is_whole, f"{folder} is referred to, but is not whole")

@@ -1,0 +1,74 @@
+from collections import Counter
+
+import pytest
+
+from tests.simulation.driver import Driver
+from tests.simulation.schedule import run_schedule
+from tests.simulation.store import FAULTS
+from tune_durable.journal.lease import Lease
+from tune_durable.journal.moment import GARBAGE
+
+SCHEDULES = 2000
+SITUATIONS = (
+    "resumed",
+    "refused",
+    "fenced",
+    "commits of a replaced driver",
+    "passed over damage",
+    "collected",
+    "mirrored",
+    "reads",
+)
+
+
+def run_all(driver_class=Driver):
+    return sum((run_schedule(seed, driver_class) for seed in range(SCHEDULES)), Counter())
+
+
+def test_no_schedule_of_faults_loses_or_mixes_a_committed_moment():
+    seen = run_all()
+    assert [each for each in (*FAULTS, *SITUATIONS) if seen[each] < 10] == []
+
+
+def test_a_seed_replays_request_for_request():
+    first, again, other = [], [], []
+    for seed, lines in (7, first), (8, other), (7, again):
+        run_schedule(seed, trace=lines.append)
+    assert first == again != other
+
+
+def test_the_simulation_goes_red_with_fencing_off(monkeypatch):
+    monkeypatch.setattr(Lease, "check", lambda _: None)
+    failures = []
+    for seed in range(500):
+        try:
+            run_schedule(seed)
+        except AssertionError as failure:
+            assert f"--replay {seed}" in str(failure)
+            failures.append(str(failure))
+    assert any("deleted while it was needed" in failure for failure in failures)
+    assert any(".segment is damaged: it is missing" in failure for failure in failures)
+
+
+def test_the_simulation_goes_red_with_delete_before_commit():
+    class DeletesFirst(Driver):
+        def commit(self, change):
+            self.lease.check()
+            for key in change.records:
+                if key.startswith(GARBAGE):
+                    self.store.delete_folder(key.removeprefix(GARBAGE))
+            super().commit(change)
+
+    with pytest.raises(AssertionError, match="deleted while it was needed"):
+        run_all(DeletesFirst)
+
+
+def test_the_simulation_goes_red_when_the_journal_is_read_before_the_claim():
+    class ReadsFirst(Driver):
+        def begin(self):
+            base = self.load()
+            self.claim()
+            return base
+
+    with pytest.raises(AssertionError, match=r"stale moment|lacks an acknowledged commit"):
+        run_all(ReadsFirst)
