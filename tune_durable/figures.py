@@ -9,6 +9,8 @@ from typing import Any
 
 PHASES = ("capture", "queue", "commit", "view", "checkpoint upload", "delete", "mirror")
 _LARGEST_KEPT = 5
+# About what one connection to a cloud store moves in the time of a round trip.
+_BULK_BYTES = 1 << 20
 
 
 @dataclass
@@ -20,7 +22,8 @@ class PhaseFigures:
     slowest_round: float = 0.0
     requests: int = 0
     request_seconds: float = 0.0
-    fastest_request: float = 0.0
+    #: The part of `request_seconds` that went to requests large enough to be bound by bytes.
+    bulk_seconds: float = 0.0
     bytes: int = 0
     retries: int = 0
     retry_seconds: float = 0.0
@@ -64,7 +67,7 @@ class Meter:
             PhaseFigures(
                 requests=1,
                 request_seconds=seconds,
-                fastest_request=seconds,
+                bulk_seconds=seconds if size >= _BULK_BYTES else 0.0,
                 bytes=size,
                 largest={path: size},
             )
@@ -73,10 +76,7 @@ class Meter:
     def add(self, more: PhaseFigures) -> None:
         with self._lock:
             total = self._figures
-            if more.requests and (
-                not total.requests or more.fastest_request < total.fastest_request
-            ):
-                total.fastest_request = more.fastest_request
+            total.bulk_seconds += more.bulk_seconds
             total.rounds += more.rounds
             total.seconds += more.seconds
             total.slowest_round = max(total.slowest_round, more.slowest_round)
@@ -145,12 +145,9 @@ def diagnose(figures: Mapping[str, PhaseFigures], phase: str | None = None) -> D
         cause = "pickling"
         detail = f"the time went to pickling {item} (up to {slow.slowest.get(item, 0):.2f} s)"
     else:
-        latency = slow.requests * slow.fastest_request
-        # Many small requests queue behind each other, which is no fault of their bytes.
-        small = slow.bytes < slow.requests * 256 * 1024
         shares = {
-            "latency": slow.request_seconds if small else latency,
-            "bytes": 0 if small else slow.request_seconds - latency,
+            "latency": slow.request_seconds - slow.bulk_seconds,
+            "bytes": slow.bulk_seconds,
             "retries": slow.retry_seconds,
         }
         cause = max(shares, key=shares.__getitem__)

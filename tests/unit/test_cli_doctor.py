@@ -21,7 +21,6 @@ def with_figures(place):
         seconds=40,
         requests=2000,
         request_seconds=160,
-        fastest_request=0.07,
         bytes=9000,
         largest={"[red]a/result.json": 4096},
     )

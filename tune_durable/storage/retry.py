@@ -34,6 +34,7 @@ class Health:
         #: Set to make every waiting request give up.
         self.abandoned = False
         self.last_problem = ""
+        self.had_outage = False
         self._lock = threading.Lock()
         self._waiting = 0
         self._away_since: float | None = None
@@ -43,7 +44,7 @@ class Health:
             self._waiting += 1
             if self._away_since is not None:
                 return
-            self._away_since = since
+            self._away_since, self.had_outage = since, True
         logger.warning(
             "Storage at %s is not answering (%s). The work goes on, and is stored once it is back.",
             label,

@@ -1,0 +1,130 @@
+"""A user's script, run as `python -m tests.support.driver JOB.json`. See `drivers.Driver`."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import ray
+from ray import tune
+from ray.tune.logger import JsonLoggerCallback
+
+from tests.support import searches
+from tests.support.s3 import Server
+
+
+def announce_steps(job):
+    """Writes a line for each logged row, and signals this process after a number of them."""
+    log_result = JsonLoggerCallback.log_trial_result
+    rows = 0
+
+    def hit():
+        time.sleep(job["kill"].get("delay", 0))
+        Path(job["out"], "dying").touch()
+        if job["kill"].get("by_parent"):
+            return
+        os.kill(os.getpid(), getattr(signal, job["kill"].get("signal", "SIGKILL")))
+
+    def logged(self, iteration, trial, result):
+        nonlocal rows
+        log_result(self, iteration, trial, result)
+        with Path(job["out"], "steps").open("a") as file:
+            print(trial.trial_id, result["step"], file=file)
+        rows += 1
+        if job.get("kill") and rows == job["kill"]["after"]:
+            threading.Thread(target=hit, daemon=True).start()
+
+    JsonLoggerCallback.log_trial_result = logged
+
+
+def die_once_a_checkpoint_is_borrowed():
+    from tune_durable.tune.controller import DurableController
+
+    step = DurableController.step
+
+    def watched(self):
+        step(self)
+        if any(t.checkpoint and not t.checkpoint.path.startswith(t.path) for t in self._trials):
+            self._checkpoint_manager.flush_journal(60)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    DurableController.step = watched
+
+
+def main(job):
+    if job.get("kill_on_borrow"):
+        die_once_a_checkpoint_is_borrowed()
+    if job.get("without_package"):
+        sys.modules["tune_durable"] = None
+    announce_steps(job)
+    ray.init(address=job["address"], **job.get("init", {}))
+    spec, mode, config = job["spec"], job.get("mode", "fit"), None
+    filesystem = None
+    if kind := job.get("filesystem"):
+        filesystem = getattr(Server(job["port"]), kind)(**job.get("keys", {}))
+    if job.get("durable") is not None:
+        import tune_durable
+
+        config = tune_durable.DurableSyncConfig(**job["durable"])
+        if job.get("install"):
+            tune_durable.install(config)
+            config = None
+    if job.get("user_handler"):
+
+        def handler(number, frame):
+            Path(job["out"], "handled").touch()
+            sys.exit(7)
+
+        signal.signal(getattr(signal, job["user_handler"]), handler)
+
+    tally = None
+    if mode == "run":
+        searches.seed(spec)
+        analysis = tune.run(
+            searches.trainable_of(spec),
+            name=spec.get("name", "exp"),
+            config=searches.space_of(spec),
+            storage_path=job["path"],
+            storage_filesystem=filesystem,
+            sync_config=config,
+            checkpoint_config=searches.checkpoint_config_of(spec),
+            metric="score",
+            mode="max",
+            reuse_actors=True,
+            resume=job.get("resume"),
+            verbose=0,
+        )
+        results = tune.ResultGrid(analysis)
+    else:
+        if mode == "fit":
+            tuner = searches.tuner_of(spec, job["path"], config, filesystem)
+        else:
+            assert tune.Tuner.can_restore(job["path"], filesystem)
+            trainable = searches.trainable_of(spec)
+            tuner = tune.Tuner.restore(job["path"], trainable, storage_filesystem=filesystem)
+        results = tuner.fit()
+        if not ray.util.client.ray.is_connected():
+            tally = tuner._local_tuner._run_config.callbacks[0].results
+    summary = {
+        "errors": results.num_errors,
+        "best": results.get_best_result().metrics["score"],
+        "tally": tally,
+        "trials": [
+            {
+                "x": result.config["x"],
+                "scores": list(result.metrics_dataframe.get("score", [])),
+                "steps": [int(step) for step in result.metrics_dataframe.get("step", [])],
+                "done": [bool(done) for done in result.metrics_dataframe.get("done", [])],
+                "kept": [metrics["step"] for _, metrics in result.best_checkpoints],
+            }
+            for result in results
+        ],
+    }
+    Path(job["out"], "summary").write_text(json.dumps(summary))
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1]).read_text()))

@@ -1,0 +1,163 @@
+"""Takes over an experiment as plain Ray left it: finished, stopped or killed."""
+
+import csv
+import io
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ray.tune.experiment import Trial
+from ray.tune.result import TIMESTEPS_TOTAL, TRAINING_ITERATION
+
+from tune_durable.errors import ResumeError, TuneDurableError
+from tune_durable.journal import layout
+from tune_durable.storage import local_files
+from tune_durable.storage.base import check_path
+from tune_durable.storage.credentials import redact
+from tune_durable.threads import parallel_map
+from tune_durable.transfer.staging import is_log
+from tune_durable.tune import compat, logs
+from tune_durable.tune.pickling import Binding
+from tune_durable.tune.progress import Mark
+from tune_durable.tune.resume import Resumption
+from tune_durable.tune.trials import Tracked
+
+logger = logging.getLogger(__name__)
+
+_OTHER_TRIAL_FILES = ("params.json", "error.txt", layout.SET_ASIDE_FILE)
+
+
+def adopt(resumption: Resumption, state_file: str, scratch: Path) -> None:
+    try:
+        trials = _load_state(resumption, state_file, scratch)
+    except TuneDurableError:
+        raise
+    except Exception as error:
+        raise ResumeError(
+            redact(
+                f"Plain Ray's {resumption.store.label}/{state_file} does not load "
+                f"({type(error).__name__}: {error}). Nothing was started. If it is damaged, move "
+                "it away to resume from the state before it; else use the Ray that wrote it."
+            )
+        ) from error
+    capture, inventory = resumption.capture, resumption.inventory
+    folders = {trial.relative_logdir for trial in trials}
+    paths = [path for path in inventory.file_sizes if _is_tunes_file(path, folders)]
+    by_folder: dict[str, dict[str, bytes]] = {}
+    for path, data in zip(paths, parallel_map(resumption.store.get, paths), strict=True):
+        folder, _, name = path.rpartition("/")
+        by_folder.setdefault(folder, {})[name] = data = _whole_part(name, data)
+        local_files.write_tail(capture.staging.root / check_path(path), 0, data)
+    loaded = [capture.book.add(trial) for trial in trials]
+    for tracked in loaded:
+        _take_stock(tracked, by_folder.get(tracked.trial.relative_logdir, {}), resumption)
+        inventory.pass_checkpoints(tracked.trial)
+    logger.info("Adopting the experiment that plain Ray stored in %s.", state_file)
+    resumption.enlist(loaded, manifests={})
+
+
+def _load_state(resumption: Resumption, state_file: str, scratch: Path) -> list[Any]:
+    controller, store = resumption.controller, resumption.store
+    state = compat.load_plain_state(store.get(state_file))
+    for name in "_total_time", "_iteration", "_stopper":
+        setattr(controller, name, state["runner_data"].get(name, getattr(controller, name)))
+    resumption.capture.parts.track(controller)
+    session = state_file.removeprefix("experiment_state-").removesuffix(".json")
+    for path in resumption.inventory.file_sizes:
+        if "/" not in path and path != state_file and Path(path).stem.endswith(session):
+            local_files.write_tail(scratch / check_path(path), 0, store.get(path))
+    if controller._search_alg.has_checkpoint(str(scratch)):
+        controller._search_alg.restore_from_dir(str(scratch))
+    else:
+        logger.warning("Plain Ray stored no searcher state, so no further trials are suggested.")
+        controller._search_alg.set_finished()
+    if controller._callbacks.can_restore(str(scratch)):
+        controller._callbacks.restore_from_dir(str(scratch))
+    trials = []
+    for trial_state, metadata in state["trial_data"]:
+        trial = Trial.from_json_state(trial_state)
+        trial.restore_run_metadata(metadata)
+        _move_here(trial, resumption.capture.binding)
+        trials.append(trial)
+    return trials
+
+
+def _move_here(trial: Any, binding: Binding) -> None:
+    """Ray's own move misses a checkpoint that is borrowed from another trial."""
+    old, manager = trial.storage, trial.run_metadata.checkpoint_manager
+    for result in {*manager._checkpoint_results, manager._latest_checkpoint_result} - {None}:
+        if result.checkpoint and result.checkpoint.path.startswith(f"{old.experiment_fs_path}/"):
+            new = binding.location / result.checkpoint.path[len(old.experiment_fs_path) + 1 :]
+            result.checkpoint = type(result.checkpoint)(path=new.path, filesystem=new.filesystem)
+    folder = trial.relative_logdir and check_path(trial.relative_logdir)
+    trial.storage = binding.storage.for_trial(folder, old.current_checkpoint_index)
+    trial.init_local_path()
+
+
+def _is_tunes_file(path: str, trial_folders: set[str]) -> bool:
+    folder, _, name = path.rpartition("/")
+    if not folder:
+        return name.startswith("pbt_") and name.endswith(".txt")
+    return folder in trial_folders and (is_log(name) or name in _OTHER_TRIAL_FILES)
+
+
+def _whole_part(name: str, data: bytes) -> bytes:
+    """Plain Ray uploads a log while it grows, so it may end in the middle of a row."""
+    if name.startswith(layout.EVENTS_PREFIX):
+        return data[: max((end for _, end in logs.event_steps(data)), default=0)]
+    return data[: data.rfind(b"\n") + 1] if is_log(name) else data
+
+
+def _take_stock(tracked: Tracked, files: Mapping[str, bytes], resumption: Resumption) -> None:
+    """Works out what we would have noted along the way."""
+    capture, manager, progress = resumption.capture, tracked.manager, tracked.progress
+    rows = files.get(layout.RESULT_FILE, b"").splitlines(keepends=True)
+    progress.logged = len(rows)
+    everything = capture.mark(tracked)
+    # Plain Ray deletes a checkpoint before its state says so.
+    manager._checkpoint_results = [
+        result
+        for result in manager._checkpoint_results
+        if (path := capture.binding.path_of(result)) is None
+        or resumption.inventory.is_whole(path, None)
+    ]
+    ended = tracked.trial.status == Trial.TERMINATED
+    iterations = [] if ended else [json.loads(row).get(TRAINING_ITERATION, 0) for row in rows]
+    for result in manager._checkpoint_results:
+        mark = everything if ended else _mark_at(result.metrics, rows, iterations, files)
+        tracked.fresh[result] = (mark, None)
+    latest = progress.anchor = manager._latest_checkpoint_result
+    if latest:
+        borrowed = not (capture.binding.path_of(latest) or "").startswith(
+            f"{tracked.trial.relative_logdir}/"
+        )
+        progress.mark = (
+            everything if borrowed or ended else _mark_at(latest.metrics, rows, iterations, files)
+        )
+    # The scheduler starts blank, and needs every step from here on.
+    progress.delivered = progress.mark.steps
+    capture.book.index_checkpoints(tracked)
+
+
+def _mark_at(
+    metrics: Mapping[str, Any], rows: list[bytes], iterations: list[Any], files: Mapping[str, bytes]
+) -> Mark:
+    iteration = metrics.get(TRAINING_ITERATION, 0)
+    count = max((n for n, seen in enumerate(iterations, start=1) if seen <= iteration), default=0)
+    sizes = {layout.RESULT_FILE: sum(map(len, rows[:count]))}
+    lines = files.get(layout.PROGRESS_FILE, b"").splitlines(keepends=True)
+    table = csv.reader(io.StringIO(b"".join(lines).decode("latin-1"), newline=""))
+    for _ in range(count + 1 if count else 0):
+        next(table, None)
+    sizes[layout.PROGRESS_FILE] = sum(map(len, lines[: table.line_num]))
+    step = metrics.get(TIMESTEPS_TOTAL) or iteration
+    for name, data in files.items():
+        if name.startswith(layout.EVENTS_PREFIX):
+            sizes[name] = 0
+            for seen, end in logs.event_steps(data):
+                if seen > step:
+                    break
+                sizes[name] = end
+    return Mark(count, sizes)

@@ -1,0 +1,191 @@
+"""Ray's private API: every import of it, every seam that we rely on, and how versions differ."""
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import ray
+
+from tune_durable.errors import UnsupportedRayError
+
+OLDEST_RAY, NEWEST_TESTED_RAY = (2, 36), (2, 61)
+
+#: What we subclass, replace or call, as `module: {owner: "attribute ..."}`.
+SEAMS = {
+    "ray.tune.execution.tune_controller": {
+        "TuneController": "step cleanup checkpoint save_to_dir add_trial is_finished get_trials "
+        "setup_experiments _create_checkpoint_manager _mark_trial_to_checkpoint _set_trial_status "
+        "_maybe_add_actors _schedule_trial_actor _update_trial_queue _maybe_update_trial_queue "
+        "_actor_started _schedule_trial_train _schedule_trial_save _schedule_trial_stop "
+        "_on_training_result _process_trial_result _process_trial_save _process_trial_restore "
+        "_process_trial_failure _trial_task_failure _requeue_trial _checkpoint_trial_if_needed "
+        "_queue_decision _execute_action _stop_experiment_if_needed _wrapped",
+    },
+    "ray.tune.execution.experiment_state": {
+        "_ExperimentCheckpointManager": "sync_up_experiment_state on_trial_checkpoint",
+    },
+    "ray.train._internal.storage": {
+        "StorageContext": "persist_current_checkpoint experiment_driver_staging_path "
+        "_create_validation_file _check_validation_file _make_checkpoint_dir_name",
+        "": "_FilesystemSyncer _VALIDATE_STORAGE_MARKER_FILENAME",
+    },
+    "ray.train._internal.syncer": {"": "Syncer SyncConfig"},
+    "ray.train._internal.checkpoint_manager": {
+        "_CheckpointManager": "_get_checkpoint_score",
+        "": "_delete_fs_path",
+    },
+    "ray.train._internal.session": {"": "_TrainingResult _FutureTrainingResult"},
+    "ray.train._checkpoint": {"": "Checkpoint _download_from_fs_path"},
+    "ray.tune.trainable.trainable": {"": "_exists_at_fs_path"},
+    "ray.tune.experiment": {
+        "Trial": "invalidate_json_state _generate_dirname from_json_state restore_run_metadata",
+        "Experiment": "_storage_context_cls",
+    },
+    "ray.tune.impl.tuner_internal": {
+        "TunerInternal": "_restore_from_path_or_uri _load_tuner_state _set_trainable_on_restore "
+        "_set_param_space_on_restore",
+        "": "StorageContext run",
+    },
+    "ray.tune.impl.placeholder": {"": "_RefResolver _FunctionResolver resolve_placeholders"},
+    "ray.tune.impl.out_of_band_serialize_dataset": {"": "out_of_band_serialize_dataset"},
+    "ray.tune.tune": {"": "run _force_on_current_node"},
+    "ray.tune.tuner": {"": "Tuner _force_on_current_node"},
+    "ray.tune.analysis": {"ExperimentAnalysis": "_load_trials _fetch_trial_dataframes"},
+    "ray.tune.logger": {
+        "LoggerCallback": "_restore_from_remote",
+        "CSVLoggerCallback": "_setup_trial",
+        "JsonLoggerCallback": "update_config",
+        "TBXLoggerCallback": "log_trial_start",
+    },
+    "ray.tune.search.basic_variant": {"": "_VariantIterator"},
+    "ray.tune.search.variant_generator": {"": "_count_spec_samples"},
+    "ray.tune.experiment.config_parser": {"": "_make_parser"},
+    "ray.air.execution._internal.actor_manager": {"": "random"},
+}
+#: Variables of `tune.run` that the controller is not given.
+_RUN_VARIABLES = ("run_or_experiment", "experiments", "name", "mode", "resume")
+
+
+def missing_seams() -> Iterator[str]:
+    for module_name, owners in SEAMS.items():
+        try:
+            module = importlib.import_module(module_name)
+        except ImportError as error:
+            yield f"{module_name} ({error})"
+            continue
+        for owner_name, names in owners.items():
+            owner = getattr(module, owner_name, None) if owner_name else module
+            absent = [name for name in names.split() if not hasattr(owner, name)]
+            yield from (".".join(filter(None, [module_name, owner_name, n])) for n in absent)
+            if module_name == "ray.tune.tune" and not absent:
+                known = module.run.__code__.co_varnames + module.run.__code__.co_cellvars
+                yield from (f"tune.run's {name}" for name in _RUN_VARIABLES if name not in known)
+
+
+def check_ray() -> None:
+    version = tuple(int(part) for part in re.findall(r"\d+", ray.__version__)[:2])
+    oldest, newest = (".".join(map(str, each)) for each in (OLDEST_RAY, NEWEST_TESTED_RAY))
+    advice = f"Install a Ray from {oldest} to {newest}, or a newer tune_durable."
+    if version < OLDEST_RAY:
+        raise UnsupportedRayError(f"Ray {ray.__version__} is too old for tune_durable. {advice}")
+    if missing := list(missing_seams()):
+        raise UnsupportedRayError(
+            f"Ray {ray.__version__} lacks {', '.join(missing[:3])}, which tune_durable needs. "
+            f"{advice}"
+        )
+
+
+check_ray()
+
+
+def _load(module: str, name: str = "") -> Any:
+    loaded = importlib.import_module(module)
+    return getattr(loaded, name) if name else loaded
+
+
+tune_module = _load("ray.tune.tune")
+tuner_module = _load("ray.tune.tuner")
+tuner_internal_module = _load("ray.tune.impl.tuner_internal")
+checkpoint_module = _load("ray.train._checkpoint")
+checkpoint_manager_module = _load("ray.train._internal.checkpoint_manager")
+trainable_module = _load("ray.tune.trainable.trainable")
+actor_manager_module = _load("ray.air.execution._internal.actor_manager")
+_placeholder = _load("ray.tune.impl.placeholder")
+_serialization = _load("ray.tune.utils.serialization")
+_storage = _load("ray.train._internal.storage")
+
+TuneController = _load("ray.tune.execution.tune_controller", "TuneController")
+ExperimentStateManager = _load(
+    "ray.tune.execution.experiment_state", "_ExperimentCheckpointManager"
+)
+TunerInternal = tuner_internal_module.TunerInternal
+StorageContext = _storage.StorageContext
+FilesystemSyncer = _storage._FilesystemSyncer
+STORAGE_MARKER: str = _storage._VALIDATE_STORAGE_MARKER_FILENAME
+Syncer = _load("ray.train._internal.syncer", "Syncer")
+Checkpoint = checkpoint_module.Checkpoint
+TrainingResult = _load("ray.train._internal.session", "_TrainingResult")
+FutureTrainingResult = _load("ray.train._internal.session", "_FutureTrainingResult")
+VariantIterator = _load("ray.tune.search.basic_variant", "_VariantIterator")
+count_samples = _load("ray.tune.search.variant_generator", "_count_spec_samples")
+make_trial_parser = _load("ray.tune.experiment.config_parser", "_make_parser")
+RefResolver, FunctionResolver = _placeholder._RefResolver, _placeholder._FunctionResolver
+resolve_placeholders = _placeholder.resolve_placeholders
+UNRESOLVED_CONFIG = "_Trial__unresolved_config"
+PICKLE_FALLBACK = "CLOUDPICKLE_FALLBACK"
+
+# Up to 2.42, Tune's own SyncConfig only raises, and Train's is the one to use.
+_tune_sync_config = _load("ray.tune", "SyncConfig")
+SyncConfig: Any = (
+    _tune_sync_config
+    if dataclasses.is_dataclass(_tune_sync_config) and "__new__" not in vars(_tune_sync_config)
+    else _load("ray.train._internal.syncer", "SyncConfig")
+)
+RunConfig: Any = tuner_internal_module.RunConfig
+
+#: Whether this Ray has the plug-in point of `patches/`, which makes two hooks unnecessary.
+HAS_PLUGIN_POINT = hasattr(TuneController, "plugin")
+
+
+def load_plain_state(data: bytes) -> Any:
+    """Parses, and so unpickles, one of Ray's state files."""
+    if hasattr(_serialization, "_loads_with_cloudpickle"):
+        return _serialization._loads_with_cloudpickle(data)
+    return json.loads(data, cls=_serialization.TuneFunctionDecoder)
+
+
+def datasets_by_lineage() -> contextlib.AbstractContextManager[None]:
+    """Makes Datasets pickle as recipes, which another cluster can load."""
+    if "ray.data" not in sys.modules or not ray.is_initialized():
+        return contextlib.nullcontext()
+    make: Callable[[], contextlib.AbstractContextManager[None]] = _load(
+        "ray.tune.impl.out_of_band_serialize_dataset", "out_of_band_serialize_dataset"
+    )
+    return make()
+
+
+def calling_frame(function_name: str, module: Any) -> FrameType | None:
+    """The innermost running call of one of Ray's functions.
+
+    A wrapper cannot stand in for this: `tune.run` is looked up before its `sync_config`
+    argument is built, and `tuner.pkl` loads in the middle of a restore.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (frame.f_code.co_name == function_name and frame.f_globals is vars(module)):
+        frame = frame.f_back
+    return frame
+
+
+def calling_tuner(frame: FrameType | None) -> Any:
+    """The `TunerInternal` whose method called the function of `frame`, past our own hooks."""
+    frame = frame and frame.f_back
+    while frame and frame.f_globals.get("__name__", "").startswith("tune_durable."):
+        frame = frame.f_back
+    owner = frame.f_locals.get("self") if frame else None
+    return owner if isinstance(owner, TunerInternal) else None

@@ -1,0 +1,192 @@
+"""`DurableSyncConfig`, and which config applies to an experiment."""
+
+import copy
+import difflib
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from typing import Any, SupportsIndex
+
+from tune_durable import options
+from tune_durable.errors import OptionError
+from tune_durable.journal.lease import LONGEST_TIMEOUT
+from tune_durable.transfer.local_checkpoints import LocalCheckpoints
+from tune_durable.transfer.mirror import Mirror
+from tune_durable.tune import compat
+
+logger = logging.getLogger(__name__)
+
+_RAY_FIELDS = ("sync_period", "sync_timeout", "sync_artifacts", "sync_artifacts_on_checkpoint")
+_RETIRED = {
+    "upload_dir": "Use RunConfig(storage_path=...).",
+    "syncer": "Use mirrors=[Mirror(target, sync=...)].",
+    "sync_to_cloud": "Use mirrors=[Mirror(target, sync=...)].",
+    "sync_to_driver": "Use local_checkpoints=LocalCheckpoints(folder).",
+    "sync_on_checkpoint": "Checkpoints always go to storage; see also LocalCheckpoints.",
+}
+
+
+@dataclass(init=False)
+class DurableSyncConfig(compat.SyncConfig):
+    """Makes the experiment that is given it durable.
+
+    Args:
+        sync_period: Seconds between refreshes of Tune's usual files, artifacts and mirrors.
+        sync_timeout: Seconds that a worker, or the end of the run, waits for absent storage.
+        sync_artifacts, sync_artifacts_on_checkpoint: As in Ray's `SyncConfig`.
+        commit_period: Seconds between commits while something changes.
+        lease_timeout: Seconds of silence after which another driver may take over.
+        auto_resume: Whether running the script again, with the same `name`, continues the run.
+        mirrors: Further places that follow the experiment.
+        local_checkpoints: Checkpoints to keep on the driver's machine.
+    """
+
+    sync_period: float = 30.0
+    sync_timeout: float = 1800.0
+    commit_period: float = 1.0
+    lease_timeout: float = 15.0
+    auto_resume: bool = False
+    mirrors: Iterable[Mirror] = ()
+    local_checkpoints: LocalCheckpoints | None = None
+
+    def __init__(
+        self,
+        sync_period: float = 30.0,
+        *,
+        sync_timeout: float = 1800.0,
+        sync_artifacts: bool = False,
+        sync_artifacts_on_checkpoint: bool = True,
+        commit_period: float = 1.0,
+        lease_timeout: float = 15.0,
+        auto_resume: bool = False,
+        mirrors: Iterable[Mirror] | Mirror = (),
+        local_checkpoints: LocalCheckpoints | None = None,
+        **unknown: Any,
+    ) -> None:
+        for name, value in unknown.items():
+            # Older Rays have retired fields, which `dataclasses.replace` passes on.
+            if not hasattr(compat.SyncConfig, name) or value != getattr(compat.SyncConfig, name):
+                close = difflib.get_close_matches(name, [each.name for each in fields(self)], 1)
+                hint = (
+                    f"Did you mean {close[0]}?" if close else "See its docstring for the options."
+                )
+                raise OptionError(f"DurableSyncConfig has no {name!r}. {_RETIRED.get(name, hint)}")
+        self.sync_period = options.seconds("sync_period", sync_period)
+        self.sync_timeout = options.seconds("sync_timeout", sync_timeout, 0.001)
+        self.sync_artifacts = options.flag("sync_artifacts", sync_artifacts)
+        self.sync_artifacts_on_checkpoint = options.flag(
+            "sync_artifacts_on_checkpoint", sync_artifacts_on_checkpoint
+        )
+        self.commit_period = options.seconds("commit_period", commit_period, 0, 86400)
+        self.lease_timeout = options.seconds("lease_timeout", lease_timeout, 1, LONGEST_TIMEOUT)
+        self.auto_resume = options.flag("auto_resume", auto_resume)
+        several = isinstance(mirrors, Iterable) and not isinstance(mirrors, str)
+        listed: list[Any] = [*mirrors] if several else [mirrors] if mirrors else []  # type: ignore[misc]
+        self.mirrors = [each if isinstance(each, Mirror) else Mirror(each) for each in listed]
+        if local_checkpoints is not None and not isinstance(local_checkpoints, LocalCheckpoints):
+            local_checkpoints = LocalCheckpoints(local_checkpoints)
+        self.local_checkpoints = local_checkpoints
+        #: On a config that was loaded with an experiment: the mirrors that could not be stored.
+        self._lost_mirrors: list[str] | None = None
+        _arm()
+
+    def __bool__(self) -> bool:
+        # Ray tests a sync config's truth before it uses one. That is how a config made before
+        # `uninstall()` still takes effect.
+        _arm()
+        return True
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        from tune_durable.tune import pickling
+
+        return pickling.reduce_for_storage(self) or (_revive, (vars(self),))
+
+    def __copy__(self) -> "DurableSyncConfig":
+        return _revive(self.__dict__)
+
+
+def _arm() -> None:
+    from tune_durable.tune import hooks  # The hooks need this module, so not at the top.
+
+    hooks.arm()
+
+
+def _revive(state: dict[str, Any]) -> DurableSyncConfig:
+    _arm()  # Under Ray Client, this is the first that the remote driver hears of us.
+    config = DurableSyncConfig.__new__(DurableSyncConfig)
+    config.__dict__.update(state)
+    return config
+
+
+def plain_config(config: Any) -> Any:
+    """Ray's own class, with the fields that it knows."""
+    return compat.SyncConfig(**{name: getattr(config, name) for name in _RAY_FIELDS})
+
+
+def to_stored(config: DurableSyncConfig) -> dict[str, Any]:
+    """What a bare resume needs of it, less whatever may hold credentials."""
+    stored = {n: getattr(config, n) for n in (*_RAY_FIELDS, "commit_period", "lease_timeout")}
+    safe = [mirror for mirror in config.mirrors if not mirror.may_hold_credentials]
+    stored["mirrors"] = [(_lasting(os.fspath(each.target)), each.timeout) for each in safe]
+    lost = [mirror.label for mirror in config.mirrors if mirror not in safe]
+    stored["lost_mirrors"] = [*lost, *(config._lost_mirrors or [])]
+    stored["local_checkpoints"] = config.local_checkpoints and vars(config.local_checkpoints)
+    return stored
+
+
+def _lasting(target: str) -> str:
+    return target if "://" in target else os.path.abspath(os.path.expanduser(target))
+
+
+def from_stored(stored: dict[str, Any]) -> DurableSyncConfig:
+    settings = dict(stored)
+    lost, local = settings.pop("lost_mirrors"), settings.pop("local_checkpoints")
+    mirrors = [Mirror(target, timeout=timeout) for target, timeout in settings.pop("mirrors")]
+    config = DurableSyncConfig(
+        mirrors=mirrors, local_checkpoints=local and LocalCheckpoints(**local), **settings
+    )
+    config._lost_mirrors = lost
+    return config
+
+
+def warn_of_lost_mirrors(config: DurableSyncConfig) -> None:
+    for label in config._lost_mirrors or []:
+        logger.warning(
+            "The mirror to %s is not running: it may hold credentials, so it was not stored. Give "
+            "it again before restoring: tune_durable.install(DurableSyncConfig(mirrors=[...])).",
+            label,
+        )
+
+
+@dataclass
+class Installation:
+    """What `install()` has set for the whole process."""
+
+    active: bool = False
+    config: DurableSyncConfig | None = None
+
+
+installation = Installation()
+
+
+def applicable(given: Any, forced: bool = False) -> DurableSyncConfig | None:
+    """The config for an experiment that was `given` this one, or None if it has not opted in.
+
+    The script's own comes first, then the installed one, then the one stored with the experiment.
+    """
+    durable = isinstance(given, DurableSyncConfig)
+    if durable and (given._lost_mirrors is None or installation.config is None):
+        chosen: DurableSyncConfig = given
+        return chosen
+    if not (installation.active or forced):
+        return None
+    chosen = copy.copy(installation.config) if installation.config else DurableSyncConfig()
+    if isinstance(given, dict):
+        given = compat.SyncConfig(**given)
+    defaults = DurableSyncConfig() if durable else compat.SyncConfig()
+    for name in _RAY_FIELDS if given is not None else ():
+        left_open = not durable or getattr(chosen, name) == getattr(defaults, name)
+        if left_open and getattr(given, name) != getattr(defaults, name):
+            setattr(chosen, name, getattr(given, name))
+    return chosen

@@ -1,0 +1,234 @@
+"""The storage context of a durable experiment, on the driver and on its workers."""
+
+import copy
+import functools
+import pickle
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, SupportsIndex
+
+from ray import cloudpickle
+
+from tune_durable.figures import Meter
+from tune_durable.journal.lease import Lease
+from tune_durable.journal.names import Driver
+from tune_durable.storage.location import Location, locate
+from tune_durable.threads import parallel_map
+from tune_durable.tune import compat, pickling
+from tune_durable.tune.config import DurableSyncConfig, plain_config
+from tune_durable.tune.syncer import DurableSyncer
+
+#: A worker checks the lease while it uploads, so a replaced one can store this many more.
+UPLOADS_IN_FLIGHT = 2
+#: The attribute by which a worker tells the driver a checkpoint's files and what they cost.
+UPLOAD_REPORT = "_durable_upload"
+_CHECK_STAYS_FRESH = 5.0
+_OUR_FIELDS = ("config", "driver", "on_change", "staging_suffix", "_checked_at")
+
+#: The contexts of the trials that run in this process.
+_on_this_worker: "weakref.WeakSet[DurableStorage]" = weakref.WeakSet()
+
+
+class DurableStorage(compat.StorageContext):
+    """Writes nothing until a driver holds the lease."""
+
+    plain_class: Any = compat.StorageContext
+    config: DurableSyncConfig | None = None
+    driver: Driver | None = None
+    #: Called with a trial whenever Tune changes it.
+    on_change: Callable[[Any], None] | None = None
+    #: Two drivers on one cluster must not share a staging folder.
+    staging_suffix = ""
+    _checked_at = -float("inf")
+
+    @staticmethod
+    def create(
+        plain_class: Any,
+        config: DurableSyncConfig,
+        storage_path: Any,
+        experiment_dir_name: str,
+        storage_filesystem: Any = None,
+        **_: Any,
+    ) -> "DurableStorage":
+        root = locate(storage_path, storage_filesystem)
+        storage = _durable_class(plain_class)(
+            storage_path=root.path,
+            experiment_dir_name=experiment_dir_name,
+            sync_config=plain_config(config),
+            storage_filesystem=root.filesystem,
+        )
+        storage.custom_fs_provided = storage_filesystem is not None
+        return DurableStorage.of(storage, config)
+
+    @staticmethod
+    def at(location: Location, config: DurableSyncConfig) -> "DurableStorage":
+        parent = location.parent
+        return DurableStorage.create(
+            compat.StorageContext, config, parent.path or "/", location.name, parent.filesystem
+        )
+
+    @staticmethod
+    def of(storage: Any, config: DurableSyncConfig) -> "DurableStorage":
+        """A durable copy of any storage context."""
+        durable = _with_state(getattr(storage, "plain_class", type(storage)), vars(storage))
+        durable.config, durable.sync_config = config, plain_config(config)
+        durable.syncer = DurableSyncer(
+            storage.storage_filesystem, config.sync_period, config.sync_timeout
+        )
+        return durable
+
+    @property
+    def location(self) -> Location:
+        return Location(self.storage_filesystem, self.experiment_fs_path)
+
+    @property
+    def experiment_driver_staging_path(self) -> str:
+        return f"{super().experiment_driver_staging_path}{self.staging_suffix}"
+
+    def for_trial(self, folder: str | None, checkpoint_index: int) -> "DurableStorage":
+        storage = copy.copy(self)
+        storage.trial_dir_name, storage.current_checkpoint_index = folder, checkpoint_index
+        return storage
+
+    def plain_form(self, filesystem: Any) -> tuple[Any, dict[str, Any]]:
+        """The class and the state of the context that plain Ray would have here."""
+        state = {name: value for name, value in vars(self).items() if name not in _OUR_FIELDS}
+        state["storage_filesystem"] = filesystem
+        state["syncer"] = compat.FilesystemSyncer(
+            storage_filesystem=filesystem,
+            sync_period=self.sync_config.sync_period,
+            sync_timeout=self.sync_config.sync_timeout,
+        )
+        return self.plain_class, state
+
+    def __copy__(self) -> "DurableStorage":
+        return _with_state(self.plain_class, self.__dict__)
+
+    def __deepcopy__(self, memo: object) -> "DurableStorage":
+        return copy.copy(self)  # Tune copies its spec for each trial; a client need not follow.
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if recipe := pickling.reduce_for_storage(self):
+            return recipe
+        driver = self.driver and tuple(self.driver)
+        return _Arrival(), (*self.plain_form(self.storage_filesystem), driver)
+
+    def _create_validation_file(self) -> None:
+        """The driver's claim serves instead."""
+
+    def _check_validation_file(self) -> None:
+        if self.driver:
+            Lease(self.syncer.store(self.experiment_fs_path), self.driver).check()
+            self._checked_at = time.monotonic()
+
+    def persist_current_checkpoint(self, checkpoint: Any) -> Any:
+        if checkpoint.filesystem.type_name == "local" and not Path(checkpoint.path).is_dir():
+            raise FileNotFoundError(f"The checkpoint {checkpoint.path} is not a folder.")
+        folder = f"{self.trial_dir_name}/{self.checkpoint_dir_name}"
+        meter = Meter()
+        with meter.round(), checkpoint.as_directory() as source:
+            steps: list[Callable[[], Any]] = [
+                self._check_validation_file,
+                lambda: self.syncer.upload_checkpoint(
+                    source, self.experiment_fs_path, folder, meter
+                ),
+            ]
+            # Soon after the last check, this one need not hold the trial up.
+            overlap = time.monotonic() - self._checked_at < _CHECK_STAYS_FRESH
+            _, files = parallel_map(lambda step: step(), steps, width=2 if overlap else 1)
+        stored = type(checkpoint)(filesystem=self.storage_filesystem, path=self.checkpoint_fs_path)
+        setattr(stored, UPLOAD_REPORT, {"files": files, "figures": meter.to_json()})
+        return stored
+
+
+@functools.cache
+def _durable_class(plain_class: Any) -> Any:
+    """Keeps a user's own subclass of the storage context in effect."""
+    if plain_class is compat.StorageContext:
+        return DurableStorage
+    return type(plain_class.__name__, (DurableStorage, plain_class), {"plain_class": plain_class})
+
+
+def _with_state(plain_class: Any, state: dict[str, Any]) -> DurableStorage:
+    storage: DurableStorage = object.__new__(_durable_class(plain_class))
+    storage.__dict__.update(state)
+    return storage
+
+
+# Connections outlive a trial, since actors are reused.
+_stores_by_driver: dict[Driver, dict[str, Any]] = {}
+
+
+def arrive(plain_class: Any, state: dict[str, Any], driver: tuple[int, str] | None) -> Any:
+    """Rebuilds a context in another process."""
+    from tune_durable.tune import hooks
+
+    storage = _with_state(plain_class, state)
+    settings = storage.sync_config
+    storage.syncer = DurableSyncer(
+        storage.storage_filesystem, settings.sync_period, settings.sync_timeout
+    )
+    if driver:
+        storage.driver = Driver(*driver)
+        storage.syncer._stores = _stores_by_driver.setdefault(storage.driver, {})
+        _on_this_worker.add(storage)
+        hooks.arm()
+    return storage
+
+
+@functools.cache
+def _arrival_by_value() -> bytes:
+    def arrive_if_installed(plain_class: Any, state: dict[str, Any], driver: Any) -> Any:
+        import importlib.util
+        import logging
+
+        if importlib.util.find_spec("tune_durable"):
+            context = importlib.import_module("tune_durable.tune.context")
+            return context.arrive(plain_class, state, driver)
+        logging.getLogger("ray.tune").warning(
+            "tune_durable is not installed on this worker, so its checkpoints are uploaded as "
+            "plain Ray does: slowly, without retry and unfenced. Install it on every node, or add "
+            "it to the job's runtime_env."
+        )
+        storage = object.__new__(plain_class)
+        vars(storage).update(state)
+        return storage
+
+    return bytes(cloudpickle.dumps(arrive_if_installed))
+
+
+class _Arrival:
+    """Pickles as a function that needs no import of ours, for workers without the package."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        return arrive(*arguments)
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (_arrival_by_value(),)
+
+
+def _owner_of(filesystem: Any, path: str) -> tuple[DurableStorage, str] | None:
+    for storage in list(_on_this_worker):
+        if folder := pickling.Binding(storage.location).relative(filesystem, path):
+            return storage, folder
+    return None
+
+
+def download_checkpoint(
+    original: Callable[..., None], fs: Any, fs_path: str, local_path: str, **options: Any
+) -> None:
+    if owner := _owner_of(fs, fs_path):
+        storage, folder = owner
+        storage.syncer.download_checkpoint(storage.experiment_fs_path, folder, local_path)
+    else:
+        original(fs=fs, fs_path=fs_path, local_path=local_path, **options)
+
+
+def checkpoint_exists(original: Callable[..., bool], fs: Any, fs_path: str) -> bool:
+    """Waits out an outage, where Ray's own check would fail the trial."""
+    owner = _owner_of(fs, fs_path)
+    if owner and owner[0].syncer.store(owner[0].experiment_fs_path).list(owner[1]):
+        return True
+    return original(fs, fs_path)

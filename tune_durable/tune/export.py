@@ -1,0 +1,165 @@
+"""Writes plain Ray's layout from the journal, so that Ray without this package can resume it."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from tune_durable.errors import OptionError
+from tune_durable.experiment import require_moment
+from tune_durable.journal import layout, records
+from tune_durable.journal.lease import BEATS_PER_TIMEOUT, Lease
+from tune_durable.journal.moment import Moment
+from tune_durable.journal.reader import read_files, read_moment
+from tune_durable.storage.base import Store
+from tune_durable.storage.location import Location
+from tune_durable.threads import Job, parallel_map
+from tune_durable.transfer.folders import copy_file, empty_folders
+from tune_durable.transfer.staging import is_log
+from tune_durable.tune import compat, loading, parts
+from tune_durable.tune.config import DurableSyncConfig
+from tune_durable.tune.context import DurableStorage
+from tune_durable.tune.pickling import Binding
+from tune_durable.tune.resume import Inventory, fall_back_if_gone
+from tune_durable.tune.searcher import stored_view_files
+from tune_durable.tune.state_file import StateFile
+from tune_durable.tune.trials import Tracked, load_trials
+from tune_durable.tune.tuner import TunerState
+
+
+def export_experiment(
+    source: Location,
+    destination: Location | None,
+    run: int | None = None,
+    before_damage: bool = False,
+) -> str:
+    """Exports to `destination`, or in place; returns a summary for people."""
+    store = source.open()
+    if (
+        destination
+        and destination.open().label == store.label
+        and destination.filesystem.equals(source.filesystem)
+    ):
+        destination = None
+    moment = require_moment(store, run, before_damage)
+    if destination:
+        if destination.open().list():
+            raise OptionError(f"{destination.open().label} is not empty. Export to a new folder.")
+        destination.open().check_root()
+        return _export(store, moment, destination, epoch=moment.head.driver.epoch)
+    newest = None if before_damage else read_moment(store)
+    if not newest or newest.head.run != moment.head.run:
+        raise OptionError(
+            "An earlier run or moment cannot be exported in place. Give a new folder."
+        )
+    if plain_state := layout.newer_plain_state(store.list(), moment):
+        return f"Plain Ray has continued {store.label} ({plain_state}), so it needs no export."
+    timeout = DurableSyncConfig().lease_timeout
+    lease = Lease.acquire(store, timeout)
+    problems: list[Exception] = []
+    heartbeat = Job("lease", lease.beat, problems.append, timeout / BEATS_PER_TIMEOUT)
+    try:
+        summary = _export(store, require_moment(store), source, lease.driver.epoch, lease)
+    finally:
+        heartbeat.stop(timeout)
+        lease.release()
+    if problems:
+        raise problems[0]
+    return summary
+
+
+def _export(
+    source: Store, moment: Moment, place: Location, epoch: int, lease: Lease | None = None
+) -> str:
+    target = place.open()
+    listing = source.list("", recursive=True)
+    inventory = Inventory(listing)
+    binding = Binding(place, DurableStorage.at(place, DurableSyncConfig()))
+    session = layout.new_session(listing if lease else [], epoch, time.time())
+    files = read_files(source, moment)
+    manifests = {each.path: each.files for each in records.read_checkpoints(moment).values()}
+    with loading.explained(moment, binding, source.label):
+        loaded = load_trials(moment, binding, stub=True)
+        for tracked in loaded:
+            fall_back_if_gone(tracked, inventory, manifests)
+            _ready_for_plain_ray(tracked, inventory, files)
+        state_files = _state_files(moment, binding, loaded, session)
+        if tuner := TunerState.of_moment(moment, place):
+            state_files[layout.TUNER_FILE] = tuner.plain
+    if lease:
+        lease.check()
+    else:
+        _copy_unjournaled(source, target, listing, loaded, binding, files)
+    parallel_map(lambda path: target.put(path, files[path]), files)
+    target.put(compat.STORAGE_MARKER, b"")
+    for path, data in state_files.items():  # In order: each makes the one before it count.
+        target.put(path, data)
+    unfinished = sum(not tracked.trial.is_finished() for tracked in loaded)
+    return (
+        f"Exported run {moment.head.run} to {target.label}: {len(loaded)} trials, {unfinished} "
+        "unfinished. Ray can read and resume it without tune_durable."
+    )
+
+
+def _ready_for_plain_ray(tracked: Tracked, inventory: Inventory, files: dict[str, bytes]) -> None:
+    """Plain Ray would reuse checkpoint numbers, and repeat the rows past the checkpoint."""
+    trial = tracked.trial
+    trial.stub = False
+    inventory.pass_checkpoints(trial)
+    if trial.is_finished():
+        return
+    folder = trial.relative_logdir
+    for path in [p for p in files if p.startswith(f"{folder}/") and is_log(p[len(folder) + 1 :])]:
+        keep = tracked.progress.mark.sizes.get(path[len(folder) + 1 :], 0)
+        files[path], rest = files[path][:keep], files[path][keep:]
+        if rest and path.endswith(layout.RESULT_FILE):
+            aside = f"{folder}/{layout.SET_ASIDE_FILE}"
+            files[aside] = files.get(aside, b"") + rest
+
+
+def _state_files(
+    moment: Moment, binding: Binding, loaded: list[Tracked], session: str
+) -> dict[str, bytes]:
+    stored = moment.records
+    with tempfile.TemporaryDirectory(prefix="tune_durable-") as scratch:
+        files = stored_view_files(stored, binding, session, Path(scratch, "searcher"))
+    if parts.CALLBACKS in stored:
+        files |= parts.callback_files(binding.loads(stored[parts.CALLBACKS]), binding, session)
+    controller: dict[str, Any] = binding.loads(stored[parts.CONTROLLER])
+    runner_data = {
+        "_session_str": session,
+        "_start_time": records.read_run(moment).started_at,
+        "_total_time": controller["total_time"],
+        "_iteration": controller["iteration"],
+        **parts.stored_stopper(stored, binding),
+    }
+    state_file, trials = StateFile(binding), [tracked.trial for tracked in loaded]
+    for trial in trials:
+        state_file.update(trial)
+    return {**files, layout.state_file(session): state_file.render(trials, runner_data)()}
+
+
+def _copy_unjournaled(
+    source: Store,
+    target: Store,
+    listing: Any,
+    loaded: list[Tracked],
+    binding: Binding,
+    files: dict[str, bytes],
+) -> None:
+    """The checkpoints that the trials refer to, and their workers' artifacts."""
+    folders = {tracked.trial.relative_logdir for tracked in loaded}
+    wanted = {
+        binding.path_of(result)
+        for each in loaded
+        for result in [*each.manager._checkpoint_results, each.manager._latest_checkpoint_result]
+    }
+
+    def belongs(path: str) -> bool:
+        if match := records.CHECKPOINT_PATH.match(path):
+            return match["folder"] in wanted
+        return "/" in path and path.partition("/")[0] in folders and path not in files
+
+    paths = [entry.path for entry in listing if not entry.is_folder and belongs(entry.path)]
+    parallel_map(lambda path: copy_file(source, target, path), paths)
+    parallel_map(target.make_folder, filter(belongs, empty_folders(listing)))

@@ -1,0 +1,53 @@
+"""How an experiment was started, and what of that stays fixed for the whole run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tune_durable.journal import records
+from tune_durable.tune import compat, space
+
+ORIGIN = f"{records.PICKLE}origin"
+RESOLVERS = f"{records.PICKLE}resolvers"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What `tune.run` knows and does not tell its controller."""
+
+    experiments: tuple[Any, ...] = ()
+    mode: str | None = None
+    is_named: bool = True
+    #: `resume="AUTO"`. A controller that is driven by hand has always behaved so, too.
+    may_start_fresh: bool = True
+    tuner: Any = None
+
+    @classmethod
+    def find(cls, storage: Any) -> "Launch":
+        frame = compat.calling_frame("run", compat.tune_module)
+        variables = frame.f_locals if frame else {}
+        experiments = tuple(variables.get("experiments", ()))
+        if not experiments or experiments[0].storage is not storage:
+            return cls()
+        return cls(
+            experiments,
+            variables["mode"],
+            bool(variables["name"]) or variables["run_or_experiment"] is variables["experiments"],
+            str(variables["resume"]).upper().startswith("AUTO"),
+            compat.calling_tuner(frame),
+        )
+
+    @property
+    def space(self) -> space.Space | None:
+        only = len(self.experiments) == 1
+        return space.describe(self.experiments[0].spec["config"]) if only else None
+
+
+@dataclass
+class Origin:
+    """Stored once for a run, as a plain dict."""
+
+    #: Names the workers' working directories, which a resume on the same cluster finds again.
+    timestamp: str
+    #: What lay in the experiment's folder before this run. Its trials must not use these names.
+    taken_names: list[str] = field(default_factory=list)
+    space: dict[Any, Any] | None = None

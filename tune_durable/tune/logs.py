@@ -1,0 +1,146 @@
+"""Makes Tune's three loggers append to what a trial has logged, and do nothing else."""
+
+import csv
+import functools
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCallback
+
+from tune_durable.journal import layout
+from tune_durable.storage import local_files
+from tune_durable.tune.context import DurableStorage
+from tune_durable.tune.pickling import Binding
+
+FILE_LOGGERS = (CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCallback)
+_EVENT_LENGTH = struct.Struct("<Q")
+_EVENT_CHECKSUM = struct.Struct("<I")
+
+
+def _is_durable(trial: Any) -> bool:
+    return isinstance(getattr(trial, "storage", None), DurableStorage)
+
+
+def restore_from_remote(
+    original: Callable[..., None], logger: Any, file_name: str, trial: Any
+) -> None:
+    """Staging already holds the committed log; the stored copy may be older."""
+    if not _is_durable(trial):
+        original(logger, file_name, trial)
+
+
+def set_up_csv(original: Callable[..., None], logger: Any, trial: Any) -> None:
+    """Ray would order later rows by their own keys, under the header of the earlier ones."""
+    original(logger, trial)
+    if _is_durable(trial) and logger._trial_continue[trial]:
+        with Path(trial.local_path, layout.PROGRESS_FILE).open(newline="") as file:
+            columns = next(csv.reader(file))
+        logger._trial_csv[trial] = csv.DictWriter(logger._trial_files[trial], columns)
+
+
+def write_params(original: Callable[..., None], logger: Any, trial: Any, config: Any) -> None:
+    """A config can hold a checkpoint or a filesystem, and with it a key."""
+    if not _is_durable(trial):
+        original(logger, trial, config)
+        return
+    local_files.patiently(lambda: original(logger, trial, config))
+    safe = Binding(trial.storage.location, trial.storage).dumps(config, for_view=True)
+    local_files.write_tail(Path(trial.local_path, "params.pkl"), 0, safe)
+
+
+def start_tensorboard(original: Callable[..., None], logger: Any, trial: Any) -> None:
+    from tensorboardX import SummaryWriter
+
+    usual = logger._summary_writer_cls
+    if _is_durable(trial) and usual is SummaryWriter:
+        logger._summary_writer_cls = _appending_summary_writer()
+    try:
+        original(logger, trial)
+    finally:
+        logger._summary_writer_cls = usual
+
+
+class _EventFile:
+    """Appends to a trial's one event file, and is complete on disk after each `flush`.
+
+    tensorboardX writes from a thread, so its file would never match the other logs at a mark.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        existing = [name for name in os.listdir(folder) if name.startswith(layout.EVENTS_PREFIX)]
+        new = f"{layout.EVENTS_PREFIX}{int(time.time())}.{socket.gethostname()}"
+        self._path = Path(folder, max(existing, default=new))
+        self._buffer = bytearray()
+        if not self._path.exists() or not self._path.stat().st_size:
+            from tensorboardX.proto.event_pb2 import Event
+
+            self.add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
+            self.flush()
+
+    def get_logdir(self) -> str:
+        return self._folder
+
+    def add_event(self, event: Any) -> None:
+        data = event.SerializeToString()
+        self._buffer += _event_header(len(data)) + data + _checksum(data)
+
+    def flush(self) -> None:
+        if self._buffer:
+            with local_files.patiently(lambda: self._path.open("ab")) as file:
+                file.write(self._buffer)
+            self._buffer.clear()
+
+    close = flush
+
+
+def _checksum(data: bytes) -> bytes:
+    from tensorboardX.record_writer import masked_crc32c
+
+    return _EVENT_CHECKSUM.pack(masked_crc32c(data))
+
+
+@functools.lru_cache(maxsize=1024)
+def _event_header(size: int) -> bytes:
+    length = _EVENT_LENGTH.pack(size)
+    return length + _checksum(length)
+
+
+@functools.cache
+def _appending_summary_writer() -> Any:
+    from tensorboardX import FileWriter, SummaryWriter
+
+    class AppendingFileWriter(FileWriter):
+        def __init__(self, folder: str) -> None:
+            self.event_writer = _EventFile(folder)
+            self._default_metadata: dict[str, Any] = {}
+
+    class AppendingSummaryWriter(SummaryWriter):
+        file_writer: Any
+
+        def _get_file_writer(self) -> Any:
+            if self.file_writer is None:
+                self.file_writer = AppendingFileWriter(self.logdir)
+                self.all_writers = {self.logdir: self.file_writer}
+            return self.file_writer
+
+    return AppendingSummaryWriter
+
+
+def event_steps(data: bytes) -> Iterator[tuple[int, int]]:
+    """The step of each whole event in a TensorBoard file, and the offset at which it ends."""
+    from tensorboardX.proto.event_pb2 import Event
+
+    position, framing = 0, _EVENT_LENGTH.size + _EVENT_CHECKSUM.size
+    while position + framing <= len(data):
+        start = position + framing
+        end = start + _EVENT_LENGTH.unpack_from(data, position)[0]
+        position = end + _EVENT_CHECKSUM.size
+        if position > len(data):
+            return
+        yield Event.FromString(data[start:end]).step, position

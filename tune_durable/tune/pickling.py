@@ -1,0 +1,243 @@
+"""Pickles that hold neither credentials nor, in the journal, the experiment's location.
+
+In the journal, whatever ties an object to one place or one process becomes a token: a call to
+`bind`, which the loading side answers for its own place. That name is part of the stored format.
+In the view, the same objects become Ray's own classes, with the current path and no keys.
+"""
+
+import io
+import pickle
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import fsspec
+import pyarrow.fs
+import ray
+from ray import cloudpickle
+from ray.tune.experiment import Trial
+
+from tune_durable.errors import ResumeError
+from tune_durable.journal.records import check_checkpoint_path
+from tune_durable.storage import filesystems
+from tune_durable.storage.base import check_path
+from tune_durable.storage.location import Location
+from tune_durable.tune import compat, config
+
+_PROTOCOL = 5
+TOKEN_MARK = __name__.encode()
+
+
+class StoredSave(compat.FutureTrainingResult):
+    """A checkpoint that a scheduler was promised before a resume."""
+
+    def __init__(self, trial: Any, result: Any) -> None:
+        self.trial, self.result = trial, result
+        #: Set when the trial has caught up and saves again.
+        self.future = None
+
+    def resolve(self, block: bool = True) -> Any:
+        if self.result is None and self.future is not None:
+            return super().resolve(block)
+        return self.result or self.trial.latest_checkpoint_result
+
+
+@dataclass
+class Binding:
+    """What tokens stand for in this process."""
+
+    location: Location
+    #: A storage context for the experiment, to be copied for each trial.
+    storage: Any = None
+    trials: dict[str, Any] = field(default_factory=dict)
+    #: Objects that are referred to and not stored, by name.
+    named: dict[str, Any] = field(default_factory=dict)
+    #: The Python that wrote what is being loaded.
+    stored_python: str = platform.python_version()
+    #: Filled while dumping: the checkpoints referred to.
+    checkpoints: set[str] = field(default_factory=set)
+    #: Filled while loading: saves that had not finished.
+    awaited: list[StoredSave] = field(default_factory=list)
+
+    def relative(self, filesystem: Any, path: str) -> str | None:
+        """The path of a checkpoint from the experiment's folder, if it lies in a trial's."""
+        root = f"{self.location.path}/"
+        same_store = filesystem.type_name == self.location.filesystem.type_name
+        inside = path[len(root) :] if same_store and path.startswith(root) else ""
+        return inside if "/" in inside else None
+
+    def path_of(self, result: Any) -> str | None:
+        checkpoint = result and result.checkpoint
+        return self.relative(checkpoint.filesystem, checkpoint.path) if checkpoint else None
+
+    def dumps(self, value: Any, for_view: bool = False) -> bytes:
+        buffer = io.BytesIO()
+        with self.storing(for_view):
+            _Pickler(buffer, self, for_view).dump(value)
+        return buffer.getvalue()
+
+    def loads(self, data: bytes) -> Any:
+        with self.loading():
+            return _Unpickler(data, self.stored_python).load()
+
+    def storing(self, for_view: bool = False) -> Any:
+        """Meanwhile, storage contexts and configs pickle safely under anyone's pickler."""
+        return _setting(_storing, (self, for_view))
+
+    def loading(self) -> Any:
+        return _setting(_loading, self)
+
+
+_storing: ContextVar[tuple[Binding, bool] | None] = ContextVar("storing", default=None)
+_loading: ContextVar[Binding | None] = ContextVar("loading", default=None)
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def bind(kind: str, *arguments: Any) -> Any:
+    """Turns a token back into the object that it stands for here."""
+    binding = _loading.get()
+    if binding is None:
+        raise ResumeError("This pickle is part of a journal. Use `tune-durable export` to read it.")
+    match kind, arguments:
+        case "storage", (folder, index):
+            return binding.storage.for_trial(folder and check_path(folder), index)
+        case "filesystem", ():
+            return binding.location.filesystem
+        case "checkpoint", (checkpoint_class, path):
+            where = binding.location / check_checkpoint_path(path)
+            return checkpoint_class(path=where.path, filesystem=where.filesystem)
+        case "trial", (trial_id,):
+            return binding.trials[trial_id]
+        case "named", (name,):
+            return binding.named[name]
+        case "save", (trial, result):
+            save = StoredSave(trial, result)
+            if result is None:
+                binding.awaited.append(save)
+            return save
+        case "config", (stored,):
+            return config.from_stored(stored)
+    raise ResumeError(f"The journal holds an unknown token, {kind!r}. Upgrade tune_durable.")
+
+
+def reduce_for_storage(value: Any) -> Any:
+    """How a storage context or a config pickles right now; None unless it is being stored."""
+    if not (storing := _storing.get()):
+        return None
+    binding, for_view = storing
+    if isinstance(value, config.DurableSyncConfig):
+        if for_view:
+            return object.__new__, (compat.SyncConfig,), vars(config.plain_config(value))
+        return bind, ("config", config.to_stored(value))
+    if not for_view:
+        return bind, ("storage", value.trial_dir_name, value.current_checkpoint_index)
+    plain_class, state = binding.storage.plain_form(_Keyless(binding.location.filesystem))
+    state.update(
+        trial_dir_name=value.trial_dir_name, current_checkpoint_index=value.current_checkpoint_index
+    )
+    return object.__new__, (plain_class,), state
+
+
+class _Keyless:
+    """Pickles as a filesystem without its credentials, under any pickler."""
+
+    def __init__(self, filesystem: Any) -> None:
+        self._filesystem = filesystem
+
+    def __reduce__(self) -> Any:
+        build, arguments = filesystems.keyless(self._filesystem)
+        if build is pyarrow.fs.PyFileSystem:
+            wrapped = _Keyless(filesystems.fsspec_inside(self._filesystem))
+            return build, (_Call(pyarrow.fs.FSSpecHandler, wrapped),)
+        return build, tuple(_Keyless(a) if _is_filesystem(type(a)) else a for a in arguments)
+
+
+class _Call:
+    """Pickles as the result of a call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._recipe = (function, arguments)
+
+    def __reduce__(self) -> Any:
+        return self._recipe
+
+
+def pickle_of_call(function: Callable[..., Any], *arguments: Any) -> bytes:
+    return pickle.dumps(_Call(function, *arguments), protocol=4)
+
+
+def _is_filesystem(kind: Any) -> bool:
+    return issubclass(kind, pyarrow.fs.FileSystem | fsspec.AbstractFileSystem)
+
+
+class _Pickler(cloudpickle.CloudPickler):
+    # `reducer_override` is asked about fewer objects than `persistent_id`, which sees each float.
+
+    def __init__(self, file: io.BytesIO, binding: Binding, for_view: bool) -> None:
+        super().__init__(file, protocol=_PROTOCOL)
+        self._binding, self._for_view = binding, for_view
+        self._names = {} if for_view else {id(each): name for name, each in binding.named.items()}
+
+    def reducer_override(self, value: Any) -> Any:
+        if id(value) in self._names:
+            return bind, ("named", self._names[id(value)])
+        kind: Any = type(value)
+        if kind.__module__ != "collections" and (recipe := self._reduce(kind, value)):
+            return recipe
+        return super().reducer_override(value)
+
+    def _reduce(self, kind: Any, value: Any) -> Any:
+        binding = self._binding
+        if issubclass(kind, compat.StorageContext):
+            return reduce_for_storage(value)
+        if _is_filesystem(kind):
+            if value is binding.location.filesystem and not self._for_view:
+                return bind, ("filesystem",)
+            return _Keyless(value).__reduce__()
+        if self._for_view:
+            return None
+        if issubclass(kind, compat.Checkpoint):
+            if path := binding.relative(value.filesystem, value.path):
+                binding.checkpoints.add(path)
+                return bind, ("checkpoint", kind, path)
+        elif issubclass(kind, Trial):
+            trial_id = value.trial_id
+            if binding.trials.get(trial_id) is value:
+                return bind, ("trial", trial_id)
+        elif issubclass(kind, compat.FutureTrainingResult):
+            return bind, ("save", value.trial, _result_so_far(value))
+        return None
+
+
+def _result_so_far(save: Any) -> Any:
+    """The controller gives each save its `trial` and, when it has finished, its `result`."""
+    if save.result is None and save.future is not None and ray.wait([save.future], timeout=0)[0]:
+        save.result = save.resolve()
+        if save.result is None:  # It failed; Ray has said why.
+            save.future = None
+    return save.result
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, stored_python: str) -> None:
+        super().__init__(io.BytesIO(data))
+        self._same_bytecode = (
+            tuple(stored_python.split(".")[:2]) == platform.python_version_tuple()[:2]
+        )
+
+    def find_class(self, module: str, name: str) -> Any:
+        # Another Python's bytecode can load without an error, and then crash the interpreter.
+        if name == "_make_function" and not self._same_bytecode:
+            raise pickle.UnpicklingError("it holds functions compiled for that Python")
+        return super().find_class(module, name)

@@ -1,0 +1,65 @@
+"""How far a trial has come, so that each of its steps counts once.
+
+A trial that falls back to a checkpoint repeats steps which the scheduler, the searcher, the
+stopper and the callbacks have already seen. Its logs are cut back to the checkpoint's `Mark`, and
+the repeated steps are logged anew but not delivered again.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+_MARKS_REMEMBERED = 4
+
+
+class Mark(NamedTuple):
+    """The length of a trial's logs: in steps, and in bytes by file name."""
+
+    steps: int
+    sizes: dict[str, int]
+
+
+START = Mark(0, {})
+
+
+@dataclass
+class Progress:
+    #: Steps that the logs hold.
+    logged: int = 0
+    #: Steps that the scheduler and the rest have seen.
+    delivered: int = 0
+    #: Where the logs stood at the checkpoint that the trial would continue from.
+    mark: Mark = START
+    #: The decision on the last delivered step, if it still waits for that step's checkpoint.
+    pending: str | None = None
+    #: The resources that it began with; a scheduler may have changed them since.
+    initial_resources: Any = None
+
+    # The rest describes this process, and is not stored.
+    #: The checkpoint that `mark` belongs to.
+    anchor: Any = None
+    #: Checkpoints that its worker may have begun, and the driver has not registered.
+    saves_in_flight: int = 0
+    step_in_flight: bool = False
+    # A save can be answered after the next result, so the marks of the last few steps are kept.
+    recent: deque[tuple[Any, Mark]] = field(default_factory=lambda: deque(maxlen=_MARKS_REMEMBERED))
+
+    @property
+    def replaying(self) -> bool:
+        return self.logged < self.delivered
+
+    def mark_at(self, iteration: Any) -> Mark | None:
+        return next((mark for seen, mark in reversed(self.recent) if seen == iteration), None)
+
+    def to_stored(self, pending: str | None) -> dict[str, Any]:
+        return {
+            "logged": self.logged,
+            "delivered": self.delivered,
+            "mark": tuple(self.mark),
+            "pending": pending,
+            "initial_resources": self.initial_resources,
+        }
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Progress":
+        return cls(**{**stored, "mark": Mark(*stored["mark"])})

@@ -1,0 +1,198 @@
+"""Puts a stored moment back into a controller."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from ray.tune import ResumeConfig
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import HyperBandScheduler
+
+from tune_durable.journal import records
+from tune_durable.journal.moment import Moment
+from tune_durable.journal.reader import read_files
+from tune_durable.storage.base import Entry, Store
+from tune_durable.transfer.folders import missing_files
+from tune_durable.tune import parts, space
+from tune_durable.tune.capture import Capture
+from tune_durable.tune.checkpoints import index_of
+from tune_durable.tune.context import UPLOADS_IN_FLIGHT
+from tune_durable.tune.launch import RESOLVERS
+from tune_durable.tune.progress import START
+from tune_durable.tune.trials import Tracked, load_trials
+
+logger = logging.getLogger(__name__)
+
+
+class Inventory:
+    """What one listing found in the experiment's folder."""
+
+    def __init__(self, entries: Sequence[Entry] = ()) -> None:
+        self.file_sizes: dict[str, int] = {}
+        #: By folder from the experiment's: its content, with paths from that folder.
+        self.folders: dict[str, list[Entry]] = {}
+        self._by_trial: dict[str, list[str]] = defaultdict(list)
+        for entry in entries:
+            trial, name, inside = [*entry.path.split("/", 2), "", ""][:3]
+            if not entry.is_folder and not records.CHECKPOINT_PATH.match(entry.path):
+                self.file_sizes[entry.path] = entry.size
+            if not name or not (entry.is_folder or inside):
+                continue
+            if (folder := f"{trial}/{name}") not in self.folders:
+                self.folders[folder] = []
+                if index_of(folder) >= 0:
+                    self._by_trial[trial].append(folder)
+            if inside:
+                self.folders[folder].append(entry._replace(path=inside))
+
+    def pass_checkpoints(self, trial: Any) -> list[str]:
+        """Moves the trial's numbering past all stored checkpoints; returns those passed."""
+        counted = trial.storage.current_checkpoint_index
+        beyond = [p for p in self._by_trial.get(trial.relative_logdir, ()) if index_of(p) > counted]
+        trial.storage.current_checkpoint_index = max([counted, *map(index_of, beyond)])
+        return beyond
+
+    def is_whole(self, path: str, files: dict[str, int] | None) -> bool:
+        return path in self.folders and not missing_files(self.folders[path], files)
+
+
+def fall_back_if_gone(tracked: Tracked, inventory: Inventory, manifests: dict[str, Any]) -> None:
+    """Gives a trial whose checkpoint storage lacks its newest surviving one, or none."""
+    lost, manager = tracked.latest_path, tracked.manager
+    if lost is None or inventory.is_whole(lost, manifests.get(lost)):
+        return
+    surviving = {
+        result: kept
+        for result, kept in tracked.kept.items()
+        if kept.path and inventory.is_whole(kept.path, manifests.get(kept.path))
+    }
+    manager._checkpoint_results = [r for r in manager._checkpoint_results if r in surviving]
+    newest = max(surviving, key=lambda r: index_of(surviving[r].path), default=None)
+    manager._latest_checkpoint_result = tracked.progress.anchor = newest
+    tracked.progress.mark = surviving[newest].mark if newest else START
+    outcome = f"continues from {surviving[newest].path}" if newest else "starts again"
+    logger.warning(
+        "The checkpoint %s is missing or incomplete, so trial %s %s.", lost, tracked.trial, outcome
+    )
+
+
+class Resumption:
+    """The steps that a resume from the journal and the adoption of plain Ray's state share."""
+
+    def __init__(self, controller: Any, capture: Capture, store: Store, request: Any) -> None:
+        self.controller, self.capture, self.store = controller, capture, store
+        self.inventory = Inventory(store.list("", recursive=True))
+        self._request = request
+        self._scheduler_restored = False
+
+    def from_journal(self, moment: Moment) -> set[str]:
+        """Returns the files that are missing or old in the view."""
+        controller, capture = self.controller, self.capture
+        binding, stored = capture.binding, moment.records
+        for name, problem in moment.dropped.items():
+            logger.warning(
+                "%s is damaged (%s) and is passed over. The experiment resumes from %s, the last "
+                "whole commit.",
+                name,
+                problem,
+                moment.head,
+            )
+        loaded = load_trials(moment, binding)
+        capture.book.add_loaded(loaded)
+        state = binding.loads(stored[parts.CONTROLLER])
+        controller._total_time, controller._iteration = state["total_time"], state["iteration"]
+        capture.waiting, capture.revived = state["waiting"], set(state["revived"])
+        capture.moved_paths = {**state["moved_paths"], **capture.moved_paths}
+        capture.parts.restore_searcher(stored)
+        self._scheduler_restored = capture.parts.restore_object(parts.SCHEDULER, stored)
+        capture.parts.restore_object(parts.STOPPER, stored)
+        capture.parts.restore_callbacks(stored)
+        if not controller._placeholder_resolvers and RESOLVERS in stored:
+            controller._placeholder_resolvers = binding.loads(stored[RESOLVERS])
+
+        manifests = {each.path: each.files for each in records.read_checkpoints(moment).values()}
+        for tracked in loaded:
+            trial = tracked.trial
+            may_be_uploading = trial.status == Trial.RUNNING or not state["stopped_cleanly"]
+            self.sweep_uncommitted(trial)
+            if not trial.is_finished() and may_be_uploading:
+                capture.references.skip_numbers(trial.storage, UPLOADS_IN_FLIGHT)
+        continuing = self.enlist(loaded, manifests)
+        ended = {each.trial.relative_logdir for each in loaded} - continuing
+        is_open = {path: path.partition("/")[0] not in ended for path in moment.file_sizes}
+        capture.staging.restore(read_files(self.store, moment, is_open.__getitem__))
+        return {
+            path
+            for path, size in moment.file_sizes.items()
+            if is_open[path] or self.inventory.file_sizes.get(path) != size
+        }
+
+    def sweep_uncommitted(self, trial: Any) -> None:
+        """Releases the checkpoints that its workers uploaded after the last commit."""
+        for path in self.inventory.pass_checkpoints(trial):
+            self.capture.references.release(path)
+            self.capture.book.mark_dirty(trial)
+
+    def enlist(
+        self, loaded: list[Tracked], manifests: dict[str, dict[str, int] | None]
+    ) -> set[str]:
+        """Hands the trials to the controller, and returns the folders of those that go on."""
+        controller, capture = self.controller, self.capture
+        continuing, skipped = [], []
+        for tracked in loaded:
+            trial = tracked.trial
+            capture.staging.add_trial(trial.relative_logdir)
+            action = self._action_for(trial)
+            if trial.is_finished() and action != "skip":
+                capture.waiting[trial.trial_id] = action
+            elif not trial.is_finished() and action != "resume":
+                trial.set_status(Trial.TERMINATED)
+                skipped.append(trial)
+                if action == "restart":
+                    capture.waiting[trial.trial_id] = action
+            if not trial.is_finished() or capture.waiting.get(trial.trial_id) == "resume":
+                continuing.append(tracked)
+                fall_back_if_gone(tracked, self.inventory, manifests)
+            if not trial.is_finished() or trial.trial_id in capture.waiting:
+                space.refresh_objects(trial, controller._placeholder_resolvers or {})
+                capture.book.mark_dirty(trial)
+            if not self._scheduler_restored:
+                tracked.progress.pending = None
+            controller.enlist(tracked, keep_paused=self._scheduler_restored)
+        self._tell_scheduler(loaded, skipped)
+        controller.catch_up(capture.binding.awaited)
+        self._summarize(loaded, continuing)
+        return {tracked.trial.relative_logdir for tracked in continuing}
+
+    def _action_for(self, trial: Any) -> str:
+        request = self._request or ResumeConfig()
+        by_status = {Trial.ERROR: request.errored, Trial.TERMINATED: request.finished}
+        return str(by_status.get(trial.status, request.unfinished).value)
+
+    def _tell_scheduler(self, loaded: list[Tracked], skipped: list[Any]) -> None:
+        controller = self.controller
+        scheduler = controller._scheduler_alg
+        if not self._scheduler_restored:
+            # PBT looks up every trial; HyperBand would wait for ever on one that has ended.
+            inner = getattr(scheduler, "_base_scheduler", scheduler)
+            for tracked in loaded:
+                if not (tracked.trial.is_finished() and isinstance(inner, HyperBandScheduler)):
+                    scheduler.on_trial_add(controller._wrapped(), tracked.trial)
+        for trial in skipped:
+            controller._search_alg.on_trial_complete(trial.trial_id)
+
+    def _summarize(self, loaded: list[Tracked], continuing: list[Tracked]) -> None:
+        restarts = sum(action == "restart" for action in self.capture.waiting.values())
+        begun = [each for each in continuing if each.progress.logged or each.trial.checkpoint]
+        with_checkpoint = sum(each.trial.checkpoint is not None for each in begun)
+        logger.info(
+            "Resuming %s: %d trials finished, %d continuing from a checkpoint, %d restarting, "
+            "%d yet to start; %d steps will be redone.",
+            self.store.label,
+            len(loaded) - len(continuing) - restarts,
+            with_checkpoint,
+            len(begun) - with_checkpoint + restarts,
+            len(continuing) - len(begun),
+            sum(max(each.progress.delivered - each.progress.mark.steps, 0) for each in continuing),
+        )

@@ -1,0 +1,195 @@
+"""The search algorithm's state as records and back."""
+
+import argparse
+import copy
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ray.tune.search import BasicVariantGenerator, Searcher, SearchGenerator
+
+from tune_durable.errors import ResumeError
+from tune_durable.journal import records
+from tune_durable.storage import local_files
+from tune_durable.storage.base import check_path
+from tune_durable.tune import compat
+from tune_durable.tune.pickling import TOKEN_MARK, Binding
+
+logger = logging.getLogger(__name__)
+
+SEARCHER = f"{records.PICKLE}searcher"
+_GRID = f"{records.PICKLE}grid/"
+_FILE = f"{records.PICKLE}searcher-file/"
+# Stands in the names of stored files for the session, which changes with each driver.
+_SESSION = "SESSION"
+_LONGEST_INLINE_GRID = 8
+
+
+def _is_basic(algorithm: Any) -> bool:
+    return (
+        isinstance(algorithm, BasicVariantGenerator)
+        and type(algorithm).save_to_dir is BasicVariantGenerator.save_to_dir
+    )
+
+
+def searchers_inside(algorithm: Any) -> Iterator[Any]:
+    """The wrappers of a searcher from the outside in, and last the searcher itself."""
+    while (algorithm := getattr(algorithm, "searcher", None)) is not None:
+        yield algorithm
+
+
+def _searcher_without_save(algorithm: Any) -> Any:
+    """Plain Ray cannot resume a searcher that has no `save`; we pickle its attributes."""
+    inner: Any = [None, *searchers_inside(algorithm)][-1]
+    has_none = isinstance(inner, Searcher) and type(inner).save is Searcher.save
+    return inner if has_none and type(inner).save_to_dir is Searcher.save_to_dir else None
+
+
+def _identity(algorithm: Any) -> str:
+    return type([algorithm, *searchers_inside(algorithm)][-1]).__name__
+
+
+class SearcherState:
+    def __init__(self, algorithm: Any, binding: Binding, scratch: Path) -> None:
+        self._algorithm, self._binding, self._scratch = algorithm, binding, scratch
+        self._grids: dict[int, Any] = {}
+
+    def capture(self) -> dict[str, bytes]:
+        """Its records. A grid appears only in the capture that first meets it."""
+        state: dict[str, Any] = {"kind": _identity(self._algorithm)}
+        if _is_basic(self._algorithm):
+            stored = self._capture_basic(state)
+        else:
+            files = self._saved_files(for_view=False)
+            stored = {_FILE + name: data for name, data in files.items()}
+            state["files"] = sorted(files)
+            if bare := _searcher_without_save(self._algorithm):
+                state["attributes"] = vars(bare)
+        return {**stored, SEARCHER: self._binding.dumps(state)}
+
+    def _capture_basic(self, state: dict[str, Any]) -> dict[str, bytes]:
+        # Tune expands a grid into a list and pops from it. We store the list once, and then
+        # only how much of it is left.
+        if not (generator := self._algorithm.get_state()):
+            raise ValueError("Tune cannot save a grid of more than a million points")
+        stored, iterators, state["left"] = {}, [], {}
+        for number, live in enumerate(generator["_iterators"]):
+            iterator = copy.copy(live)
+            if isinstance(iterator.parser, argparse.ArgumentParser):
+                iterator.parser = None
+            points = live.variants.iterable if live.variants else []
+            if len(points) > _LONGEST_INLINE_GRID:
+                if self._grids.get(number) is not points:
+                    stored[f"{_GRID}{number}"] = self._binding.dumps(points)
+                    self._grids[number] = points
+                iterator.variants, state["left"][number] = None, len(points)
+            iterators.append(iterator)
+        live_trials = sorted(generator["_live_trials"])
+        state["basic"] = {**generator, "_iterators": iterators, "_live_trials": live_trials}
+        return stored
+
+    def restore(self, stored: Mapping[str, bytes]) -> None:
+        state = self._binding.loads(stored[SEARCHER])
+        if state["kind"] != _identity(self._algorithm):
+            raise ResumeError(
+                f"The experiment was searched with {state['kind']}, and is now given "
+                f"{_identity(self._algorithm)}. Give the same searcher, or choose another `name`."
+            )
+        if "basic" in state:
+            self._restore_basic(state, stored)
+            return
+        folder = self._empty_scratch()
+        for name in state["files"]:
+            local_files.write_tail(folder / check_path(name), 0, stored[_FILE + name])
+        bare = _searcher_without_save(self._algorithm)
+        if bare:
+            vars(bare).update(state.get("attributes", {}), restore_from_dir=lambda _: None)
+        try:
+            with self._binding.loading():
+                if state["files"]:
+                    self._algorithm.restore_from_dir(str(folder))
+        finally:
+            if bare:
+                del bare.restore_from_dir
+
+    def _restore_basic(self, state: dict[str, Any], stored: Mapping[str, bytes]) -> None:
+        for number, iterator in enumerate(state["basic"]["_iterators"]):
+            iterator.parser = iterator.parser or compat.make_trial_parser()
+            if left := state["left"].get(number):
+                points = self._binding.loads(stored[f"{_GRID}{number}"])
+                iterator.variants = compat.VariantIterator(points[-left:])
+                self._grids[number] = iterator.variants.iterable
+        live_trials = set(state["basic"]["_live_trials"])
+        self._algorithm.set_state({**state["basic"], "_live_trials": live_trials})
+
+    def view_files(self, session: str) -> dict[str, bytes]:
+        if _is_basic(self._algorithm):
+            name = self._algorithm.CKPT_FILE_TMPL.format(session)
+            state = self._algorithm.get_state()
+            return {name: self._binding.dumps(state, for_view=True)} if state else {}
+        files = self._saved_files(for_view=True)
+        return {name.replace(_SESSION, session): data for name, data in files.items()}
+
+    def _saved_files(self, for_view: bool) -> dict[str, bytes]:
+        folder = self._empty_scratch()
+        with self._binding.storing(for_view):
+            self._algorithm.save_to_dir(str(folder), session_str=_SESSION)
+        files = (path for path in folder.rglob("*") if path.is_file())
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+    def _empty_scratch(self) -> Path:
+        # With no earlier file to replace, Ray's own rename cannot meet a PermissionError.
+        local_files.remove_folder(self._scratch)
+        self._scratch.mkdir(parents=True)
+        return self._scratch
+
+
+def stored_view_files(
+    stored: Mapping[str, bytes], binding: Binding, session: str, scratch: Path
+) -> dict[str, bytes]:
+    """The view's searcher files, from records alone."""
+    if SEARCHER not in stored:
+        return {}
+    state = binding.loads(stored[SEARCHER])
+    if "basic" in state:
+        searcher = SearcherState(BasicVariantGenerator(), binding, scratch)
+        searcher._restore_basic(state, stored)
+        return searcher.view_files(session)
+    files = {check_path(name): stored[_FILE + name] for name in state["files"]}
+    return {
+        name.replace(_SESSION, session): (
+            binding.dumps(binding.loads(data), for_view=True) if TOKEN_MARK in data else data
+        )
+        for name, data in files.items()
+    }
+
+
+def concurrency_limit(algorithm: Any) -> int | None:
+    limits = [
+        getattr(each, "max_concurrent", 0) for each in (algorithm, *searchers_inside(algorithm))
+    ]
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+
+
+def raise_num_samples(algorithm: Any, wanted: int) -> None:
+    """Lets a restored search go on to `wanted` samples, with all that it has learned."""
+    if isinstance(algorithm, SearchGenerator):
+        had = algorithm._total_samples
+        algorithm._total_samples = max(had, wanted)
+    elif isinstance(algorithm, BasicVariantGenerator) and len(algorithm._iterators) == 1:
+        iterator = algorithm._iterators[0]
+        had = iterator.num_samples
+        if wanted > had:
+            # Preset points count as samples, and may already exceed the old number.
+            more = max(wanted - max(had, iterator.num_points_to_evaluate), 0)
+            algorithm._total_samples += compat.count_samples(iterator.unresolved_spec, more)
+            iterator.num_samples_left += wanted - had
+            iterator.num_samples = wanted
+            algorithm._finished = False
+    else:
+        return
+    if wanted < had:
+        logger.warning(
+            "num_samples was lowered from %d to %d; the experiment keeps %d.", had, wanted, had
+        )

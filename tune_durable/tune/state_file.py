@@ -1,0 +1,58 @@
+"""Renders `experiment_state-*.json` as plain Ray reads it: Ray's classes only, and no keys."""
+
+import json
+import pickle
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+from ray.tune.experiment import Trial
+
+from tune_durable.journal import frame
+from tune_durable.transfer.view import Render
+from tune_durable.tune import compat
+from tune_durable.tune.pickling import Binding
+
+
+class StateFile:
+    """Keeps each trial's part, compressed, so that a refresh encodes only those that changed."""
+
+    def __init__(self, binding: Binding) -> None:
+        self._binding = binding
+        self._parts: dict[str, tuple[int, bytes]] = {}
+        self._encoder = json.JSONEncoder(default=self._pickled)
+
+    def __contains__(self, trial: Any) -> bool:
+        return trial.trial_id in self._parts
+
+    @property
+    def size(self) -> int:
+        return sum(size for size, _ in self._parts.values())
+
+    def update(self, trial: Any) -> None:
+        # `Trial.__getstate__` would pickle some fields with a pickler that keeps credentials.
+        state = {**vars(trial), "_state_json": None, "_default_result_or_future": None}
+        del state["temporary_state"], state["run_metadata"]
+        for name in Trial._nonjson_fields:
+            state[name] = self._pickled(state.get(name))["value"]
+        metadata = {k: v for k, v in vars(trial.run_metadata).items() if k != "_cached_json"}
+        part = json.dumps([self._encoder.encode(state), self._encoder.encode(metadata)]).encode()
+        self._parts[trial.trial_id] = (len(part), frame.compress(part))
+
+    def render(self, trials: Iterable[Any], runner_data: dict[str, Any]) -> Render:
+        """The joining is left for the thread that uploads it."""
+        parts = [self._parts[trial.trial_id] for trial in trials]
+        rest = {"runner_data": runner_data, "stats": {"start_time": runner_data["_start_time"]}}
+        ending = self._encoder.encode(rest).encode().removeprefix(b"{")
+
+        def join() -> bytes:
+            joined = b", ".join(frame.decompress(packed, size) for size, packed in parts)
+            return b'{"trial_data": [%b], %b' % (joined, ending)
+
+        return join
+
+    def _pickled(self, value: Any) -> dict[str, str]:
+        # There are two deques of numbers for each metric, and the plain pickler is far quicker.
+        simple = value is None or (type(value) is deque and set(map(type, value)) <= {int, float})
+        data = pickle.dumps(value, 4) if simple else self._binding.dumps(value, for_view=True)
+        return {"_type": compat.PICKLE_FALLBACK, "value": data.hex()}

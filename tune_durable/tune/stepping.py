@@ -1,0 +1,197 @@
+"""The part of the controller that makes each step count once, and each checkpoint's name unique."""
+
+import sys
+from typing import Any
+
+from ray.tune.callback import CallbackList
+from ray.tune.experiment import Trial
+from ray.tune.logger import CSVLoggerCallback
+from ray.tune.result import DONE, RESULT_DUPLICATE, SHOULD_CHECKPOINT, TRAINING_ITERATION
+from ray.tune.schedulers import TrialScheduler
+from ray.tune.utils import flatten_dict
+
+from tune_durable.figures import PhaseFigures
+from tune_durable.tune import checkpoints
+from tune_durable.tune.context import UPLOAD_REPORT, UPLOADS_IN_FLIGHT
+from tune_durable.tune.logs import FILE_LOGGERS
+from tune_durable.tune.trial_queue import TrialQueue
+from tune_durable.tune.trials import Tracked
+
+
+class PatientCallbacks(CallbackList):
+    """Holds back a callback's error until the result is fully handled, so that it can be stored."""
+
+    _error: Exception | None = None
+
+    def on_trial_result(self, **info: Any) -> None:
+        for callback in self._callbacks:
+            try:
+                callback.on_trial_result(**info)
+            except Exception as error:
+                if isinstance(callback, FILE_LOGGERS) or self._error:
+                    raise
+                self._error = error
+
+    def take_error(self) -> Exception | None:
+        error, self._error = self._error, None
+        return error
+
+
+class ExactSteps(TrialQueue):
+    def _actor_started(self, tracked_actor: Any, *arguments: Any, **keywords: Any) -> None:
+        self._fall_back(self._capture.book[self._actor_to_trial[tracked_actor]])
+        super()._actor_started(tracked_actor, *arguments, **keywords)
+
+    def _fall_back(self, tracked: Tracked) -> None:
+        """Cuts the logs back to the checkpoint that the trial is about to start from."""
+        trial, progress = tracked.trial, tracked.progress
+        self._capture.note_restart_point(tracked)
+        self._cached_trial_decisions.pop(trial.trial_id, None)
+        if self._capture.mark(tracked) != progress.mark:
+            for callback in self._callbacks._callbacks:
+                if isinstance(callback, CSVLoggerCallback):
+                    CSVLoggerCallback.log_trial_end(callback, trial)  # Its header may be cut.
+            self._capture.staging.cut_logs(trial.relative_logdir, progress.mark.sizes)
+        progress.logged = progress.mark.steps
+        progress.recent.clear()
+
+    def _process_trial_restore(self, trial: Any) -> None:
+        # Tune makes the checkpoint's own metrics the last result, and later writes to that.
+        source = trial.temporary_state.restoring_from
+        metrics = (
+            {**source.metrics, "experiment_tag": trial.experiment_tag}
+            if trial.experiment_tag
+            else {**source.metrics}
+        )
+        trial.temporary_state.restoring_from = type(source)(source.checkpoint, metrics)
+        super()._process_trial_restore(trial)
+        self._mark_trial_to_checkpoint(trial)
+
+    def _schedule_trial_train(self, trial: Any) -> None:
+        progress = self._capture.book[trial].progress
+        if progress.pending and not progress.replaying:
+            decision, progress.pending = sys.intern(progress.pending), None
+            self._execute_action(trial, decision, after_save=True)
+            return
+        progress.step_in_flight = True
+        super()._schedule_trial_train(trial)
+
+    def _process_trial_result(self, trial: Any, result: dict[str, Any]) -> Any:
+        tracked = self._capture.book[trial]
+        progress = tracked.progress
+        is_step = RESULT_DUPLICATE not in result
+        # A function's checkpoint is in storage by now, and in flight until it is registered.
+        progress.step_in_flight = bool(result.get(SHOULD_CHECKPOINT))
+        was_last = progress.logged + 1 == progress.delivered
+        ends_early = result.get(DONE) and not (was_last and progress.pending)
+        if is_step and progress.replaying and not ends_early:
+            progress.logged += 1
+            decision = self._replay(tracked, result)
+        else:
+            progress.logged += is_step
+            progress.delivered, progress.pending = progress.logged, None
+            decision = super()._process_trial_result(trial, result)
+        if is_step and progress.saves_in_flight:
+            progress.recent.append((result.get(TRAINING_ITERATION), self._capture.mark(tracked)))
+        self._mark_trial_to_checkpoint(trial)
+        return decision
+
+    def _replay(self, tracked: Tracked, result: dict[str, Any]) -> Any:
+        """Logs a step that was delivered before, and repeats what was decided then."""
+        trial, progress = tracked.trial, tracked.progress
+        pending = None
+        if not progress.replaying:
+            pending, progress.pending = progress.pending, None
+        decision = sys.intern(pending or TrialScheduler.CONTINUE)
+        result["trial_id"] = trial.trial_id
+        if decision == TrialScheduler.STOP:
+            result[DONE] = True
+        for callback in self._callbacks._callbacks:
+            if isinstance(callback, FILE_LOGGERS):
+                callback.on_trial_result(self._iteration, self._trials, trial, result)
+        # The step is already part of the metrics' averages and extremes.
+        metadata = trial.run_metadata
+        analysis, windows = metadata.metric_analysis, metadata.metric_n_steps
+        metadata.metric_analysis, metadata.metric_n_steps = {}, {}
+        trial.update_last_result(result)
+        for name, value in flatten_dict(result).items():
+            if name in analysis:
+                analysis[name]["last"] = value
+        metadata.metric_analysis = {**metadata.metric_analysis, **analysis}
+        metadata.metric_n_steps = {**metadata.metric_n_steps, **windows}
+        if decision != TrialScheduler.PAUSE:
+            self._checkpoint_trial_if_needed(
+                trial, force=bool(pending or result.get(SHOULD_CHECKPOINT))
+            )
+        if trial.is_saving:
+            self._cached_trial_decisions[trial.trial_id] = decision
+            return None
+        self._queue_decision(trial, decision)
+        return decision
+
+    def _schedule_trial_save(self, trial: Any, *arguments: Any, **keywords: Any) -> Any:
+        save = super()._schedule_trial_save(trial, *arguments, **keywords)
+        if save:
+            save.trial, save.result = trial, None
+            progress = self._capture.book[trial].progress
+            progress.saves_in_flight += 1
+            self._mark_trial_to_checkpoint(trial)
+            for promised in self._awaited_saves if not progress.replaying else ():
+                if promised.trial is trial and promised.future is None:
+                    promised.future = save.future
+        return save
+
+    def _process_trial_save(self, trial: Any, checkpoint_value: Any) -> None:
+        capture = self._capture
+        tracked = capture.book[trial]
+        progress, before = tracked.progress, tracked.manager._latest_checkpoint_result
+        progress.saves_in_flight = max(progress.saves_in_flight - 1, 0)
+        if not progress.saves_in_flight and trial.is_saving:
+            progress.step_in_flight = False
+        report = (
+            vars(checkpoint_value.checkpoint).pop(UPLOAD_REPORT, {})
+            if checkpoint_value.checkpoint
+            else {}
+        )
+        counted = trial.storage.current_checkpoint_index
+        token = checkpoints.releasing.set(self._release)
+        try:
+            super()._process_trial_save(trial, checkpoint_value)
+        finally:
+            checkpoints.releasing.reset(token)
+        self._mark_trial_to_checkpoint(trial)
+        if (latest := tracked.manager._latest_checkpoint_result) is before:
+            return
+        path = capture.binding.path_of(latest)
+        iteration = checkpoint_value.metrics.get(TRAINING_ITERATION)
+        progress.anchor = latest
+        progress.mark = progress.mark_at(iteration) or capture.mark(tracked)
+        tracked.fresh[latest] = (progress.mark, report.get("files"))
+        # Tune counts registrations, and PBT can have one checkpoint registered twice.
+        if checkpoints.index_of(path) >= 0:
+            trial.storage.current_checkpoint_index = max(counted, checkpoints.index_of(path))
+        if report and path != capture.binding.path_of(before):
+            self._checkpoint_manager.meters["checkpoint upload"].add(
+                PhaseFigures.from_json(report["figures"])
+            )
+
+    def _release(self, filesystem: Any, path: str) -> bool:
+        """Takes over a checkpoint that Tune would delete now. One from elsewhere is left alone."""
+        if inside := self._capture.binding.relative(filesystem, path):
+            self._capture.references.release(inside)
+        return True
+
+    def _process_trial_failure(self, trial: Any, exception: Exception) -> None:
+        tracked = self._capture.book[trial]
+        tracked.progress.pending = self._capture.pending_decision(tracked)
+        super()._process_trial_failure(trial, exception)
+        self._mark_trial_to_checkpoint(trial)
+
+    def _schedule_trial_stop(self, trial: Any, exception: Exception | None = None) -> None:
+        progress = self._capture.book[trial].progress
+        unseen = progress.saves_in_flight + progress.step_in_flight
+        if unseen and trial.status == Trial.RUNNING:
+            count = max(unseen, UPLOADS_IN_FLIGHT) if exception else unseen
+            self._capture.references.skip_numbers(trial.storage, count)
+        progress.saves_in_flight, progress.step_in_flight = 0, False
+        super()._schedule_trial_stop(trial, exception=exception)

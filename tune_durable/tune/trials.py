@@ -1,0 +1,207 @@
+"""Trials as records and back. Each checkpoint is a record of its own, written once."""
+
+import itertools
+import sys
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ray.tune.experiment import Trial
+
+from tune_durable.journal import records
+from tune_durable.journal.moment import Moment
+from tune_durable.tune.checkpoints import References
+from tune_durable.tune.pickling import Binding
+from tune_durable.tune.progress import START, Mark, Progress
+
+_TRIAL_PICKLE = records.PICKLE + records.TRIAL
+_CHECKPOINT_PICKLE = records.PICKLE + records.CHECKPOINT
+_OF_THIS_PROCESS = {"temporary_state", "run_metadata", "_state_json", "_default_result_or_future"}
+
+
+class Kept(NamedTuple):
+    """One entry of a trial's list of checkpoints."""
+
+    key: str
+    path: str | None
+    mark: Mark
+
+
+@dataclass
+class Tracked:
+    """A trial, and what the journal needs to know beyond what Tune keeps."""
+
+    trial: Any
+    order: int
+    progress: Progress = field(default_factory=Progress)
+    kept: dict[Any, Kept] = field(default_factory=dict)
+    #: Checkpoints registered since the last capture, with their marks and files.
+    fresh: dict[Any, tuple[Mark, dict[str, int] | None]] = field(default_factory=dict)
+    checkpoint_count: int = 0
+    latest_path: str | None = None
+
+    @property
+    def manager(self) -> Any:
+        return self.trial.run_metadata.checkpoint_manager
+
+
+class TrialBook:
+    """The experiment's trials, and which of them have changed since the last capture."""
+
+    def __init__(self, binding: Binding, references: References) -> None:
+        self._binding, self._references = binding, references
+        self.tracked: dict[str, Tracked] = {}
+        self.dirty: set[str] = set()
+        self._unsent: dict[str, bytes | None] = {}
+        self._next_order = itertools.count()
+
+    def __getitem__(self, trial: Any) -> Tracked:
+        return self.tracked[trial.trial_id]
+
+    def mark_dirty(self, trial: Any) -> None:
+        if trial.trial_id in self.tracked:
+            self.dirty.add(trial.trial_id)
+
+    def add(self, trial: Any) -> Tracked:
+        tracked = self.tracked[trial.trial_id] = Tracked(trial, next(self._next_order))
+        self._binding.trials[trial.trial_id] = trial
+        self.mark_dirty(trial)
+        return tracked
+
+    def add_loaded(self, loaded: list[Tracked]) -> None:
+        for tracked in loaded:
+            self.tracked[tracked.trial.trial_id] = tracked
+            for path in [tracked.latest_path, *(kept.path for kept in tracked.kept.values())]:
+                self._references.add(path)
+        self._next_order = itertools.count(max((t.order for t in loaded), default=-1) + 1)
+
+    def move_to_end(self, trial: Any) -> None:
+        self[trial].order = next(self._next_order)
+        self.mark_dirty(trial)
+
+    def remove(self, trial: Any) -> None:
+        """Its files and checkpoints stay where they are."""
+        tracked = self.tracked.pop(trial.trial_id)
+        del self._binding.trials[trial.trial_id]
+        self.dirty.discard(trial.trial_id)
+        self._references.drop(tracked.latest_path)
+        for kept in tracked.kept.values():
+            self._forget(kept)
+        for prefix in records.TRIAL, _TRIAL_PICKLE:
+            self._unsent[prefix + trial.trial_id] = None
+
+    def take_unsent(self) -> dict[str, bytes | None]:
+        unsent, self._unsent = self._unsent, {}
+        return unsent
+
+    def capture(self, tracked: Tracked, pending: str | None) -> dict[str, bytes | None]:
+        trial, manager = tracked.trial, tracked.manager
+        self.index_checkpoints(tracked)
+        changed, latest = self.take_unsent(), manager._latest_checkpoint_result
+        changed[records.TRIAL + trial.trial_id] = records.dump(
+            {
+                "id": trial.trial_id,
+                "order": tracked.order,
+                "status": trial.status,
+                "folder": trial.relative_logdir,
+                "config": trial.config,
+                "last_result": trial.run_metadata.last_result,
+                "latest_checkpoint": tracked.latest_path,
+            }
+        )
+        metadata = vars(trial.run_metadata)
+        changed[_TRIAL_PICKLE + trial.trial_id] = self._binding.dumps(
+            {
+                "trial": {k: v for k, v in vars(trial).items() if k not in _OF_THIS_PROCESS},
+                "metadata": {
+                    k: v
+                    for k, v in metadata.items()
+                    if k not in ("checkpoint_manager", "_cached_json")
+                },
+                "checkpoint_config": manager.checkpoint_config,
+                "latest": tracked.kept[latest].key if latest in tracked.kept else latest,
+                "checkpoint_count": tracked.checkpoint_count,
+                "order": tracked.order,
+                "progress": tracked.progress.to_stored(pending),
+            }
+        )
+        return changed
+
+    def index_checkpoints(self, tracked: Tracked) -> None:
+        """Brings `kept` and the references up to date with Tune's list."""
+        changed = self._unsent
+        self._references.drop(tracked.latest_path)
+        tracked.latest_path = self._binding.path_of(tracked.manager._latest_checkpoint_result)
+        self._references.add(tracked.latest_path)
+        listed = tracked.manager._checkpoint_results
+        current = set(listed)
+        if len(current) != len(tracked.kept) + len(tracked.fresh) or not current.issuperset(
+            tracked.fresh
+        ):
+            for result in tracked.kept.keys() - current:
+                self._forget(tracked.kept.pop(result))
+            # Whatever reached Tune's list without passing the controller is taken in as well.
+            unknown = current - tracked.kept.keys() - tracked.fresh.keys()
+            tracked.fresh.update({result: (START, None) for result in listed if result in unknown})
+        for result, (mark, files) in tracked.fresh.items():
+            if result not in current:
+                continue
+            key = f"{tracked.trial.trial_id}/{tracked.checkpoint_count:08d}"
+            tracked.checkpoint_count += 1
+            path = self._binding.path_of(result)
+            tracked.kept[result] = Kept(key, path, mark)
+            self._references.add(path)
+            changed[_CHECKPOINT_PICKLE + key] = self._binding.dumps((result, tuple(mark)))
+            if path:
+                record = records.CheckpointRecord(
+                    tracked.trial.trial_id, path, result.metrics, files
+                )
+                changed[records.CHECKPOINT + key] = records.dump(vars(record))
+        tracked.fresh = {}
+
+    def _forget(self, kept: Kept) -> None:
+        self._references.drop(kept.path)
+        for prefix in records.CHECKPOINT, _CHECKPOINT_PICKLE:
+            self._unsent[prefix + kept.key] = None
+
+
+def load_trials(moment: Moment, binding: Binding, stub: bool = False) -> list[Tracked]:
+    """The trials of `moment` in Tune's order, each with the status that it had."""
+    checkpoints: dict[str, dict[str, bytes]] = {}
+    for key, data in sorted(moment.under(_CHECKPOINT_PICKLE).items()):
+        checkpoints.setdefault(key.rpartition("/")[0], {})[key] = data
+    loaded = [
+        _load_trial(binding.loads(data), checkpoints.get(trial_id, {}), binding, stub)
+        for trial_id, data in moment.under(_TRIAL_PICKLE).items()
+    ]
+    binding.trials.update({each.trial.trial_id: each.trial for each in loaded})
+    return sorted(loaded, key=lambda each: each.order)
+
+
+def _load_trial(
+    stored: dict[str, Any], checkpoints: dict[str, bytes], binding: Binding, stub: bool
+) -> Tracked:
+    # Built by this Ray first, so that it has any attribute that a newer Ray has added.
+    trial = Trial(
+        stored["trial"]["trainable_name"],
+        checkpoint_config=stored["checkpoint_config"],
+        stub=stub,
+        _setup_default_resource=False,
+    )
+    vars(trial).update(stored["trial"], stub=stub or stored["trial"]["stub"])
+    trial.status = sys.intern(trial.status)  # Tune compares these by identity.
+    vars(trial.run_metadata).update(stored["metadata"])
+    tracked = Tracked(trial, stored["order"], Progress.from_stored(stored["progress"]))
+    tracked.checkpoint_count = stored["checkpoint_count"]
+    latest = stored["latest"]
+    for key, data in checkpoints.items():
+        result, mark = binding.loads(data)
+        tracked.kept[result] = Kept(key, binding.path_of(result), Mark(*mark))
+        if key == stored["latest"]:
+            latest = result
+    manager = tracked.manager
+    manager._checkpoint_results = list(tracked.kept)
+    if manager.checkpoint_config.checkpoint_score_attribute is not None:
+        manager._checkpoint_results.sort(key=manager._get_checkpoint_score)
+    manager._latest_checkpoint_result = tracked.progress.anchor = latest
+    tracked.latest_path = binding.path_of(latest)
+    return tracked
