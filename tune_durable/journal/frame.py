@@ -1,9 +1,7 @@
 """The envelope of every journal object: versioned, checksummed, compressed, bounded."""
 
 import hashlib
-import itertools
 import json
-import re
 import struct
 from typing import Any
 
@@ -21,8 +19,8 @@ _MAGIC = b"TUNEDUR\n"
 _HEADER = struct.Struct(">8sIQ")
 _DIGEST_BYTES = 32
 _READ_BYTES = 16 << 20
-_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_QUOTE = ord('"')
 
 
 def seal(body: bytes) -> bytes:
@@ -95,9 +93,17 @@ def decompress(data: bytes | memoryview, size: int, base: bytes | None = None) -
 def nests_too_deeply(text: bytes) -> bool:
     if text.count(b"[") + text.count(b"{") <= MAX_NESTING:
         return False
-    brackets = _STRING.sub(b"", text).translate(None, _NOT_BRACKETS)
-    depths = itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
-    return any(depth > MAX_NESTING for depth in depths)
+    # No regular expression: matching a string of many escapes takes memory for each one.
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    depth, in_string = 0, False
+    for mark in unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b""):
+        if mark == _QUOTE:
+            in_string = not in_string
+        elif not in_string:
+            depth += 1 if mark in b"[{" else -1
+            if depth > MAX_NESTING:
+                return True
+    return False
 
 
 def parse_json(text: bytes) -> Any:

@@ -12,7 +12,7 @@ import secrets
 from dataclasses import dataclass
 
 from tune_durable.clock import SYSTEM_CLOCK, Clock
-from tune_durable.errors import LeaseHeldError, LeaseLostError
+from tune_durable.errors import DamagedJournalError, LeaseHeldError, LeaseLostError
 from tune_durable.journal.holder import THIS_MACHINE, Holder, Machine
 from tune_durable.journal.names import BEATS, CLAIMS, Driver, list_objects
 from tune_durable.storage.base import Store
@@ -102,6 +102,11 @@ class Lease:
         epochs = [name.driver.epoch for name in list_objects(store)]
         epoch = max([previous.driver.epoch if previous else 0, *epochs]) + 1
         driver = Driver(epoch, token or secrets.token_hex(8))
+        if not _CLAIM.fullmatch(str(driver)):
+            raise DamagedJournalError(
+                f"{store.label} holds a claim or commit of epoch {epoch - 1}, which no driver "
+                "can have reached. Remove that file."
+            )
         holder = Holder(
             driver.token,
             machine.host(),

@@ -73,6 +73,8 @@ class Moment:
     written_at: float = 0.0
     #: Damaged objects that the reader had to pass over, each with what is wrong with it.
     dropped: dict[ObjectName, str] = field(default_factory=dict)
+    #: Segments that were listed as too large to fetch.
+    oversized: frozenset[ObjectName] = frozenset()
 
     @property
     def head(self) -> ObjectName:

@@ -15,6 +15,7 @@ from tune_durable.threads import PARALLEL_REQUESTS, parallel_map
 
 _MOST_ATTEMPTS = 20
 _SEGMENT_BYTES_AT_ONCE = 128 << 20
+_TOO_LARGE = f"it is past the limit of {frame.MAX_STORED_BYTES >> 20} MiB"
 
 
 class VanishedError(DamagedJournalError):
@@ -61,6 +62,7 @@ def read_moment(
         )
     if moment:
         moment.dropped = reading.damage
+        moment.oversized = frozenset(n for n in sizes if sizes[n] > frame.MAX_STORED_BYTES)
     return moment
 
 
@@ -115,7 +117,7 @@ class _Reading:
     def _load(self, name: ObjectName) -> codec.JournalObject | None:
         try:
             if self._sizes[name] > frame.MAX_STORED_BYTES:
-                raise DamagedJournalError(f"it is past the limit of {frame.MAX_STORED_BYTES} bytes")
+                raise DamagedJournalError(_TOO_LARGE)
             return codec.decode(name, self._store.get(name.path))
         except FileNotFoundError:
             self.vanished.add(name)
@@ -182,6 +184,8 @@ def _all_edits(store: Store, moment: Moment, width: int) -> Iterator[Mapping[str
     batch: list[ObjectName] = []
     size = 0
     for segment in moment.segments:
+        if segment.name in moment.oversized:
+            raise DamagedJournalError(_describe(store, segment.name, _TOO_LARGE))
         batch.append(segment.name)
         size += segment.size
         if size >= _SEGMENT_BYTES_AT_ONCE or segment is moment.segments[-1]:

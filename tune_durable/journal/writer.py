@@ -116,7 +116,11 @@ class JournalWriter:
         rules = self._compaction
         too_many = len(self.moment.chain) > rules.most_commits
         too_heavy = self._commit_bytes > max(self._snapshot_bytes, rules.least_bytes)
-        if self._last and self.moment.head.kind == COMMIT and (too_many or too_heavy):
+        if not self._last or self.moment.head.kind != COMMIT:
+            return
+        # Each driver begins with one more segment, and may never live to make a second snapshot.
+        inherited = not self.moment.chain[0].sequence and self._mergeable(self.moment.segments)
+        if too_many or too_heavy or inherited:
             self.send()  # Merging reads segments back.
             try:
                 merged = self._merged_segments()
@@ -250,17 +254,22 @@ class JournalWriter:
 
     def _merged_segments(self) -> list[Segment]:
         """Merges runs of like segments, so that a week of rows is read in few requests."""
-        segments, count = list(self.moment.segments), self._compaction.segments_merged
-        while len(tail := segments[-count:]) == count and tail[0].level == tail[-1].level:
-            if sum(segment.size for segment in tail) > self._compaction.segment_bytes:
-                break
+        segments = list(self.moment.segments)
+        while tail := self._mergeable(segments):
             edits: dict[str, Edit] = {}
             for more in parallel_map(lambda s: read_segment(self.store, s.name), tail, self._width):
                 merge_edits(edits, more)
             item = self._new_segment(edits)
             self.store.put(item.name.path, codec.encode(item))
-            segments[-count:] = [Segment(item.name, _size(edits), tail[0].level + 1)]
+            segments[-len(tail) :] = [Segment(item.name, _size(edits), tail[0].level + 1)]
         return segments
+
+    def _mergeable(self, segments: list[Segment]) -> list[Segment]:
+        count = self._compaction.segments_merged
+        tail = segments[-count:]
+        are_alike = len(tail) == count and tail[0].level == tail[-1].level
+        fit = sum(segment.size for segment in tail) <= self._compaction.segment_bytes
+        return tail if are_alike and fit else []
 
     def _new_segment(self, edits: dict[str, Edit]) -> codec.JournalObject:
         self._segment_count += 1

@@ -1,7 +1,6 @@
-"""The general back end: any pyarrow filesystem, and through it any fsspec one."""
+"""The general back end: any pyarrow filesystem."""
 
 import contextlib
-import glob
 import posixpath
 import shutil
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import Any
 import pyarrow.fs
 
 from tune_durable.storage.base import CHUNK_BYTES, Entry, Store, check_path, join
-from tune_durable.storage.filesystems import fsspec_inside, has_folders, private_copy
+from tune_durable.storage.filesystems import has_folders, private_copy
 from tune_durable.threads import parallel_map
 
 _CHUNKS_IN_FLIGHT = 12
@@ -38,38 +37,30 @@ class ArrowStore(Store):
 
     def list(self, folder: str = "", recursive: bool = False) -> Sequence[Entry]:
         base = self._locate(folder) if folder else self._root
-        self._forget_listings()
-        selector = pyarrow.fs.FileSelector(base, allow_not_found=True, recursive=recursive)
-        wrapped = fsspec_inside(self._filesystem)
-        # fsspec answers with paths in its own normal form.
-        prefix = (wrapped._strip_protocol(base) if wrapped else base).strip("/")
-        entries = []
+        # On GCS, pyarrow shows only folders that have a marker. Their files give the rest away.
+        deep = recursive or self._filesystem.type_name == "gcs"
+        selector = pyarrow.fs.FileSelector(base, allow_not_found=True, recursive=deep)
+        entries: dict[str, Entry] = {}
         for info in self._filesystem.get_file_info(selector):
-            inside = info.path.strip("/").removeprefix(prefix).strip("/")
-            if inside:
-                is_folder = info.type == pyarrow.fs.FileType.Directory
-                size = 0 if is_folder else info.size or 0
-                entries.append(Entry(join(folder, inside), size, is_folder, info.mtime_ns or 0))
-        return entries
+            inside = info.path.strip("/").removeprefix(base.strip("/")).strip("/")
+            if info.type != pyarrow.fs.FileType.Directory:
+                entries[inside] = Entry(
+                    join(folder, inside), info.size or 0, stamp=info.mtime_ns or 0
+                )
+                inside = posixpath.dirname(inside)
+            while inside:
+                entries.setdefault(inside, Entry(join(folder, inside), is_folder=True))
+                inside = posixpath.dirname(inside)
+        return [e for inside, e in entries.items() if inside and (recursive or "/" not in inside)]
 
     def delete(self, paths: Sequence[str]) -> None:
         parallel_map(self._delete_file, [self._locate(path) for path in paths])
 
     def delete_folder(self, folder: str) -> None:
         location = self._locate(folder)
-        if not self._exists(location):
-            return
-        wrapped = fsspec_inside(self._filesystem)
-        if not (wrapped and glob.has_magic(location)):
+        if self._filesystem.get_file_info(location).type != pyarrow.fs.FileType.NotFound:
             with contextlib.suppress(FileNotFoundError):
                 self._filesystem.delete_dir(location)
-            return
-        entries = self.list(folder, recursive=True)
-        self.delete([entry.path for entry in entries if not entry.is_folder])
-        folders = [folder, *(entry.path for entry in entries if entry.is_folder)]
-        for path in sorted(folders, reverse=True) if self._has_folders else ():
-            with contextlib.suppress(FileNotFoundError):
-                wrapped.rmdir(self._locate(path))
 
     def make_folder(self, folder: str) -> None:
         self._filesystem.create_dir(self._locate(folder) if folder else self._root)
@@ -91,7 +82,6 @@ class ArrowStore(Store):
 
     # Without `compression=None`, pyarrow would pack and unpack by the file's name.
     def _open_for_reading(self, path: str) -> Any:
-        self._forget_listings()
         return self._filesystem.open_input_stream(self._locate(path), compression=None)
 
     def _open_for_writing(self, path: str) -> Any:
@@ -101,21 +91,8 @@ class ArrowStore(Store):
         return self._filesystem.open_output_stream(location, compression=None)
 
     def _delete_file(self, location: str) -> None:
-        wrapped = fsspec_inside(self._filesystem)
         with contextlib.suppress(FileNotFoundError):
-            # pyarrow calls fsspec's `rm`, which takes "w[0]" for a pattern and deletes "w0".
-            if wrapped and glob.has_magic(location):
-                wrapped.rm_file(location)
-            else:
-                self._filesystem.delete_file(location)
-
-    def _exists(self, location: str) -> bool:
-        self._forget_listings()
-        return bool(self._filesystem.get_file_info(location).type != pyarrow.fs.FileType.NotFound)
-
-    def _forget_listings(self) -> None:
-        if wrapped := fsspec_inside(self._filesystem):
-            wrapped.invalidate_cache()
+            self._filesystem.delete_file(location)
 
     def _locate(self, path: str) -> str:
         return f"{self._root}/{check_path(path)}" if self._root else check_path(path)

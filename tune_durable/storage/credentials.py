@@ -9,7 +9,7 @@ _SECRET_OPTION = re.compile(
     r"|^user(name)?$|^session$|headers|cookie",
     re.IGNORECASE,
 )
-_USER_INFO = re.compile(r"(?<=://)[^\s/:@]*:[^\s@]*@")
+_USER_INFO = re.compile(r"(?<=://)[^\s/:@]*:[^\s@]*@(?:[^\s/@]*@)*")
 _SECRET_PARAMETER = re.compile(
     r"((?:sig|signature|credential|token|secret\w*|key|password)=)[^&;\s'\"]+", re.IGNORECASE
 )

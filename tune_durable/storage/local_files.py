@@ -28,14 +28,14 @@ _CANNOT_SYNC = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EACCES, errn
 
 
 def patiently(action: Callable[[], Result]) -> Result:
-    """Retries on `PermissionError`: Windows reports a file in use so, under several codes."""
+    """Retries on `PermissionError`: Windows and some mounts report a file in use so."""
     deadline = time.monotonic() + DENIAL_PATIENCE
     pause = 0.005
     while True:
         try:
             return action()
-        except PermissionError as error:
-            if error.errno == errno.EPERM or time.monotonic() >= deadline:
+        except PermissionError:
+            if time.monotonic() >= deadline:
                 raise
         time.sleep(pause)
         pause = min(pause * 2, 0.25)

@@ -19,6 +19,7 @@ from tune_durable.storage.local import LocalStore
 from tune_durable.storage.retry import RetryingStore
 from tune_durable.storage.s3 import S3Store
 from tune_durable.storage.s3_clients import BotocoreClient, S3fsClient, can_derive_client
+from tune_durable.storage.wrapped import FsspecStore
 
 Place = str | os.PathLike[str]
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
@@ -110,7 +111,8 @@ def _back_end(filesystem: pyarrow.fs.FileSystem, path: str) -> Store:
         return S3Store(lambda: S3fsClient(wrapped), path)
     if wrapped and type(wrapped).__module__ == "fsspec.implementations.local":
         return LocalStore(path)
-    general = ArrowStore(filesystem, path, f"{protocols[0]}://{path.lstrip('/')}")
+    kind = FsspecStore if wrapped else ArrowStore
+    general = kind(filesystem, path, f"{protocols[0]}://{path.lstrip('/')}")
     if filesystem.type_name == "s3":
         options = filesystems.native_options(filesystem)
         if can_derive_client(options):

@@ -25,6 +25,11 @@ def is_excluded(path: str, patterns: Sequence[str]) -> bool:
 
 def scan_local(directory: Path, prefix: str = "") -> Iterator[Entry]:
     """The files and folders under a local folder. Links are followed, as Ray's copying does."""
+    return _scan(directory, prefix, ())
+
+
+def _scan(directory: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[Entry]:
+    above = (*above, Path(os.path.realpath(directory)))
     with os.scandir(directory) as scan:
         children = list(scan)
     for child in children:
@@ -32,8 +37,9 @@ def scan_local(directory: Path, prefix: str = "") -> Iterator[Entry]:
         try:
             if child.is_dir():
                 yield Entry(path, is_folder=True)
-                if not Path(os.path.realpath(directory)).is_relative_to(os.path.realpath(child)):
-                    yield from scan_local(Path(child.path), path)
+                real = os.path.realpath(child)
+                if not any(folder.is_relative_to(real) for folder in above):  # Else a circle.
+                    yield from _scan(Path(child.path), path, above)
             elif child.is_file():
                 status = child.stat()
                 yield Entry(path, status.st_size, stamp=status.st_mtime_ns)
