@@ -1,0 +1,79 @@
+"""Starts each real component on loopback. A missing one is an error that says how to get it."""
+
+import base64
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+from tests.support.s3 import TOOLS, free_port, serving
+
+AZURE_ACCOUNT = "tests"
+AZURE_KEY = base64.b64encode(b"a key for the emulator alone").decode()
+_CLOUD_CLIENTS = TOOLS / "cloud-clients"
+
+
+def tool(path):
+    if not (TOOLS / path).exists():
+        raise RuntimeError(f".tools/{path} is missing. Install it with `make store-tools`.")
+    return TOOLS / path
+
+
+def system_program(name, packages):
+    if not (program := shutil.which(name)):
+        raise RuntimeError(f"{name} is missing. Install it with `apt-get install {packages}`.")
+    return program
+
+
+def import_adlfs():
+    tool("cloud-clients/adlfs")
+    if str(_CLOUD_CLIENTS) not in sys.path:
+        sys.path.append(str(_CLOUD_CLIENTS))
+    import adlfs
+
+    return adlfs
+
+
+@contextmanager
+def azurite():
+    """Yields its address."""
+    port = free_port()
+    command = [tool("azurite/node_modules/.bin/azurite-blob"), "--inMemoryPersistence", "--silent"]
+    command += ["--disableTelemetry", "--skipApiVersionCheck"]
+    command += ["--blobHost", "127.0.0.1", "--blobPort", str(port)]
+    with serving(command, port, {"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{AZURE_KEY}"}):
+        yield f"127.0.0.1:{port}"
+
+
+@contextmanager
+def gcs_emulator(bucket):
+    """Yields its address."""
+    tool("cloud-clients/gcp_storage_emulator")
+    port = free_port()
+    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--in-memory", "--quiet"]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--default-bucket", bucket]
+    with serving(command, port, {"PYTHONPATH": str(_CLOUD_CLIENTS)}):
+        yield f"127.0.0.1:{port}"
+
+
+@contextmanager
+def mounted(source, target):
+    """A FUSE view of `source` that cannot rename, and shares no locks with other views."""
+    bindfs = system_program("bindfs", "bindfs fuse3")
+    unmount = system_program("fusermount", "fuse3")
+    target.mkdir()
+    # Like any shared mount, it must not hide another client's writes behind a cache.
+    options = "attr_timeout=0,entry_timeout=0,negative_timeout=0"
+    command = [bindfs, "-f", "--rename-deny", "--no-allow-other", "-o", options, source, target]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while not os.path.ismount(target):
+                if process.poll() is not None:
+                    raise RuntimeError(f"bindfs could not mount: {process.stderr.read()}")
+                time.sleep(0.02)
+            yield target
+        finally:
+            subprocess.run([unmount, "-uz", target], check=False)
+            process.kill()

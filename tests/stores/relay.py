@@ -1,0 +1,42 @@
+"""One leg of an experiment that passes between systems: `python -m tests.stores.relay FOLDER`."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from tune_durable.journal.lease import Lease
+from tune_durable.journal.moment import GARBAGE, Change, Edit, Moment
+from tune_durable.journal.reader import read_files, read_moment
+from tune_durable.journal.writer import JournalWriter
+from tune_durable.storage.location import locate
+from tune_durable.transfer.folders import download_folder, upload_folder
+
+LOG, WEIGHTS = "trial é/result.json", "model/weights"
+
+
+def run_leg(folder):
+    """Extends the log and the checkpoint of the leg before, and deletes that checkpoint."""
+    store, line = locate(folder).open(), f"{os.name}\n".encode()
+    lease = Lease.acquire(store, timeout=15)
+    base = read_moment(store) or Moment()
+    log = read_files(store, base).get(LOG, b"")
+    checkpoint = f"trial é/checkpoint_{lease.driver.epoch:06d}"
+    change = Change({"latest": checkpoint.encode()}, {LOG: Edit(len(log), line)})
+    with tempfile.TemporaryDirectory() as scratch:
+        if previous := base.records.get("latest", b"").decode():
+            download_folder(store, previous, Path(scratch), expected={WEIGHTS: len(log)})
+            change.records[GARBAGE + previous] = b""
+        Path(scratch, "model").mkdir(exist_ok=True)
+        with Path(scratch, WEIGHTS).open("ab") as weights:
+            weights.write(line)
+        change.records["files"] = ",".join(upload_folder(Path(scratch), store, checkpoint)).encode()
+    writer = JournalWriter(store, lease, 1, base)
+    writer.commit(change)
+    writer.commit(Change())
+    writer.collect_garbage()
+    lease.release()
+
+
+if __name__ == "__main__":
+    run_leg(sys.argv[1])
