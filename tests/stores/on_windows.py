@@ -142,6 +142,22 @@ def test_our_own_readers_and_writer_never_collide(store):
     assert seen <= {b"old", b"a" * 50_000, b"b" * 50_000}
 
 
+def test_a_folder_that_another_thread_is_creating_is_not_taken_for_a_link(
+    store, tmp_path, monkeypatch
+):
+    resolve = os.path._getfinalpathname
+
+    def resolve_then_create(path):
+        try:
+            return resolve(path)
+        finally:
+            (tmp_path / "exp/new").mkdir(exist_ok=True)
+
+    monkeypatch.setattr(os.path, "_getfinalpathname", resolve_then_create)
+    store.put("new/file", b"x")
+    assert store.get("new/file") == b"x"
+
+
 def test_a_name_that_windows_forbids_fails_without_a_retry(store):
     with pytest.raises(StorageError, match="Correct the path"):
         store.put("trial/what?", b"x")

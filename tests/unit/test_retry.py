@@ -15,7 +15,7 @@ from tests.support.s3 import REGION, Bucket, Server, free_port
 from tune_durable.errors import StorageError, StorageFullError
 from tune_durable.storage.faults import Fault, classify
 from tune_durable.storage.location import locate
-from tune_durable.storage.retry import RetryingStore
+from tune_durable.storage.retry import BRIEF_PATIENCE, RetryingStore
 
 
 def from_botocore(code, status):
@@ -115,12 +115,21 @@ def test_a_hiccup_is_not_worth_a_warning(caplog):
     assert caplog.messages == []
 
 
-@pytest.mark.parametrize("code", ["INVALID_ACCESS_KEY_ID", "NO_SUCH_BUCKET", "ExpiredToken"])
+@pytest.mark.parametrize("code", ["INVALID_ACCESS_KEY_ID", "NO_SUCH_BUCKET"])
 def test_a_key_or_bucket_that_never_worked_fails_at_once(code):
     store = failing(lambda _: from_pyarrow(code))
     with pytest.raises(StorageError, match=f"Could not write memory://exp/file: .*{code}"):
         store.put("file", b"x")
     assert store.clock.sleeps == []
+
+
+def test_an_expired_token_fails_at_start_up_but_a_new_worker_waits_for_its_renewal():
+    store = failing(lambda now: now < 300 and from_pyarrow("ExpiredToken"))
+    with pytest.raises(StorageError, match="Renew the credentials"):
+        store.with_options(BRIEF_PATIENCE).put("file", b"x")
+    assert store.clock.sleeps == []
+    store.put("file", b"x")
+    assert store.inner.files == {"file": b"x"}
 
 
 def test_a_revoked_key_fails_after_a_short_grace():

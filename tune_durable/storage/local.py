@@ -64,13 +64,18 @@ class LocalStore(Store):
 
     def _locate(self, path: str) -> Path:
         target = self._root() / check_path(path)
-        real = Path(os.path.realpath(target))
-        if real == self.root or not real.is_relative_to(self.root):
+        real, root = _unprefixed(os.path.realpath(target)), _unprefixed(str(self.root))
+        if real == root or not real.is_relative_to(root):
             raise UnsafePathError(
                 f"{join(self.label, path)} leads out of the experiment through a symbolic link, "
                 "so it is refused. Put the real files in the link's place."
             )
         return target
+
+
+def _unprefixed(path: str) -> Path:
+    """On Windows, `realpath` keeps its long-path prefix if a folder appears while it looks."""
+    return Path(path.replace("\\\\?\\UNC\\", "\\\\", 1).removeprefix("\\\\?\\"))
 
 
 def _scan(directory: Path, folder: str, recursive: bool) -> Iterator[Entry]:

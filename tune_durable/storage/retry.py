@@ -166,7 +166,9 @@ class RetryingStore(Store):
         if isinstance(error, FileNotFoundError) and verb == "read" and fault is Fault.PERMANENT:
             raise FileNotFoundError(f"No such file: {self._name(path)}") from None
         patience = self.patience if fault is Fault.PASSING else 0.0
-        if fault in (Fault.EXPIRED, Fault.DENIED) and self.health.has_worked:
+        # A worker that starts in the middle of a run has never seen its token work.
+        awaits_renewal = fault is Fault.EXPIRED and self.patience > BRIEF_PATIENCE
+        if awaits_renewal or (fault in (Fault.EXPIRED, Fault.DENIED) and self.health.has_worked):
             self.inner.reconnect()
             patience = self.patience if fault is Fault.EXPIRED else _RENEWAL_GRACE
         problem = redact(" ".join(str(error).split()).rstrip(".") or type(error).__name__)
