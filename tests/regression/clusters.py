@@ -1,0 +1,34 @@
+"""Lets consecutive tests share a Ray, since starting one costs more than most tests do.
+
+Each `ray.init` is still a new job, with workers of its own, and `ray.shutdown` ends all its actors.
+"""
+
+import ray
+from ray.cluster_utils import Cluster
+
+_OF_THE_NODE = ("num_cpus", "num_gpus", "resources", "object_store_memory")
+_CPUS_THAT_RAYS_TESTS_ASSUME = 4
+
+
+class SharedCluster:
+    def __init__(self):
+        self._connect = ray.init
+        self._cluster = self._shape = None
+
+    def init(self, **options):
+        if ray.is_initialized():
+            return self._connect(**options)
+        shape = {name: options.pop(name, None) for name in _OF_THE_NODE}
+        if shape != self._shape:
+            self.close()
+            node = {"include_dashboard": False, "no_monitor": True, **shape}
+            node["resources"] = dict(shape["resources"] or {})
+            node["num_cpus"] = shape["num_cpus"] or _CPUS_THAT_RAYS_TESTS_ASSUME
+            self._cluster, self._shape = Cluster(initialize_head=True, head_node_args=node), shape
+        return self._connect(address=self._cluster.address, **options)
+
+    def close(self):
+        if self._cluster:
+            ray.shutdown()
+            self._cluster.shutdown()
+        self._cluster = self._shape = None

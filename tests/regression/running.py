@@ -1,0 +1,117 @@
+"""Runs one of Ray's test files on one side, in a process of its own, and keeps the outcomes."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from tests.regression.suite import OUTCOMES_VARIABLE, SCRATCH_VARIABLE
+from tests.support.drivers import ROOT, environment, kill_family, short_temp_folder
+from tests.support.s3 import HERMETIC_ENVIRONMENT, TOOLS
+
+PLAIN, DURABLE = "plain", "durable"
+_SECONDS_A_TEST = 300
+
+
+def _digest(paths):
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class Side:
+    checkout: Path
+    file: str
+    name: str
+
+    @property
+    def _stem(self):
+        source = self.checkout / "python/ray/tune/tests" / self.file
+        folder = TOOLS / "regression" / f"ray-{version('ray')}" / self.name
+        return folder / f"{source.stem}-{_digest([source])}"
+
+    @property
+    def log(self):
+        return self._stem.with_suffix(".log")
+
+    @property
+    def _code(self):
+        """What the outcomes depend on, besides Ray and its tests."""
+        harness = [Path(__file__).with_name(name) for name in ("harness.py", "clusters.py")]
+        package = (ROOT / "tune_durable").rglob("*.py") if self.name == DURABLE else ()
+        return _digest([*harness, *package])
+
+    def stored(self):
+        with contextlib.suppress(FileNotFoundError):
+            return json.loads(self._stem.with_suffix(".json").read_text())
+        return {"code": None, "experiments": 0, "tests": {}}
+
+    @property
+    def is_current(self):
+        return self.stored()["code"] == self._code
+
+    def run(self, only=()):
+        """Runs the whole file, or replaces the stored outcomes of `only` these tests."""
+        stored = self.stored() if only else {"code": self._code, "tests": {}}
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with short_temp_folder() as folder:
+            status, tests = self._pytest(Path(folder), only)
+        if not tests:
+            raise SystemExit(f"pytest ran nothing of {self.file}. See {self.log}.")
+        stored["tests"].update(tests)
+        if not only:
+            counted = re.findall(r"tune_durable: (\d+) exp", self.log.read_text(errors="replace"))
+            stored["experiments"] = int(counted[-1]) if counted else 0
+        if status not in (0, 1):
+            stored["code"] = None
+        self._stem.with_suffix(".json").write_text(json.dumps(stored, indent=1))
+
+    def _pytest(self, scratch, only):
+        # In the checkout, pytest would import its unbuilt `ray` in place of the installed one.
+        rays = self.checkout / "python/ray"
+        shutil.copytree(rays / "tune/tests", scratch / "ray_tune_tests")
+        for library in "tune", "train":
+            shutil.copytree(rays / library / "tests", scratch / library / "tests")
+        (scratch / "pytest.ini").touch()
+        outcomes = scratch / "outcomes"
+        outcomes.touch()
+        target = f"ray_tune_tests/{self.file}"
+        command = [
+            *(sys.executable, "-m", "pytest", "-v", "--tb=short", "--durations=0"),
+            *("-p", "tests.regression.harness", "--import-mode=importlib"),
+            f"--timeout={_SECONDS_A_TEST}",
+            *(["--tune-durable"] if self.name == DURABLE else []),
+            *([f"{target}::{test}" for test in only] or [target]),
+        ]
+        env = environment(
+            **HERMETIC_ENVIRONMENT,
+            **{SCRATCH_VARIABLE: str(scratch), OUTCOMES_VARIABLE: str(outcomes)},
+            **dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), str(scratch)),
+            RAY_TRAIN_V2_ENABLED="0",
+        )
+        env.pop("RAY_ADDRESS", None)
+        with self.log.open("ab" if only else "wb") as log:
+            # A group, not a session: Linux would schedule a session apart, and ignore `nice`.
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            process = subprocess.Popen(
+                command, cwd=scratch, env=env, preexec_fn=os.setpgrp, **streams
+            )
+            try:
+                process.wait()
+            finally:
+                if process.poll() is None:
+                    kill_family(process.pid)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # A Ray that a test has left running.
+        tests = {}
+        for note in map(json.loads, outcomes.read_text().splitlines()):
+            if tests.get(name := note.pop("test"), {}).get("outcome") != "failed":
+                tests[name] = note
+        return process.wait(), tests
