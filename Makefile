@@ -1,12 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SEEDS ?= 1 2 3 4 5
 
 export RAY_USAGE_STATS_ENABLED := 0
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER := 0
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: env demo test test-fast lint soak bench
+.PHONY: env awscli demo test test-fast lint soak soak-kills bench
+
+demo: env
+	$(BIN)/python examples/demo.py
 
 env: $(VENV)/.ready
 
@@ -15,16 +19,31 @@ $(VENV)/.ready: setup.cfg
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
+# The AWS command line pins its own botocore, so it gets an environment of its own.
+awscli: .tools/awscli/bin/aws
+
+.tools/awscli/bin/aws:
+	$(PYTHON) -m venv .tools/awscli
+	.tools/awscli/bin/python -m pip install --quiet awscli
+
 lint: env
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict tune_durable
 
-test: env
-	$(BIN)/pytest tests/unit
-	$(BIN)/pytest tests/e2e
+test: test-fast awscli
+	$(BIN)/pytest -n 2 --dist worksteal tests/e2e
 
 test-fast: env
-	$(BIN)/pytest tests/unit
+	$(BIN)/pytest -n 2 tests/unit
+
+soak: soak-simulation soak-kills
+
+soak-kills: env
+	SOAK_SEEDS='$(SEEDS)' $(BIN)/pytest -n 2 tests/e2e/test_exact_resume.py
+	SOAK_OUTAGE=300 $(BIN)/pytest tests/e2e/test_faults.py -k outage
+
+bench: env minio
+	$(BIN)/python -m benchmarks $(ARGS)
 
 include $(wildcard make/*.mk)

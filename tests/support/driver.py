@@ -104,7 +104,10 @@ def main(job):
         else:
             assert tune.Tuner.can_restore(job["path"], filesystem)
             trainable = searches.trainable_of(spec)
-            tuner = tune.Tuner.restore(job["path"], trainable, storage_filesystem=filesystem)
+            errored = job.get("resume_errored", False)
+            tuner = tune.Tuner.restore(
+                job["path"], trainable, storage_filesystem=filesystem, resume_errored=errored
+            )
         results = tuner.fit()
         if not ray.util.client.ray.is_connected():
             tally = tuner._local_tuner._run_config.callbacks[0].results

@@ -16,9 +16,9 @@ import psutil
 ROOT = Path(__file__).parents[2]
 _CLUSTER = """
 import sys, ray
-context = ray.init(address="local", num_cpus=2, include_dashboard=False, _temp_dir=sys.argv[1],
-                   object_store_memory=200 << 20)
-open(sys.argv[1] + "/address", "w").write(context["address"] + "\\n")
+context = ray.init(address="local", include_dashboard=False, _temp_dir=sys.argv[1],
+                   num_cpus=int(sys.argv[2]), object_store_memory=200 << 20)
+open(sys.argv[1] + "/address", "w").write(context.address_info["address"] + "\\n")
 sys.stdin.read()
 """
 
@@ -60,10 +60,10 @@ def short_temp_folder():
 
 
 @contextlib.contextmanager
-def ray_cluster():
-    """Yields the address of a cluster with two CPUs."""
+def ray_cluster(cpus=2):
+    """Yields the address of a cluster of one node."""
     with short_temp_folder() as folder:
-        command = [sys.executable, "-c", _CLUSTER, folder]
+        command = [sys.executable, "-c", _CLUSTER, folder, str(cpus)]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment())
         address = Path(folder, "address")
         try:

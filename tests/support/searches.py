@@ -258,3 +258,46 @@ def tuner_of(spec, storage_path, sync_config=None, storage_filesystem=None, call
             verbose=0,
         ),
     )
+
+
+class Watcher(tune.Callback):
+    """A test's view into one `fit()`. A restored tuner does not have it."""
+
+    def __reduce__(self):
+        return tune.Callback, ()
+
+
+class At(Watcher):
+    """Calls `action` on the control loop, once, when it has been given `count` results."""
+
+    def __init__(self, count, action):
+        self._left, self._action = count, action
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        self._left -= 1
+        if self._left == 0:
+            self._action()
+
+
+class Interrupted(Exception):
+    pass
+
+
+def interrupt():
+    raise Interrupted
+
+
+def run_until(count, spec, storage_path, sync_config=None, storage_filesystem=None):
+    """Runs in this process, until a callback's error ends the loop."""
+    tuner = tuner_of(spec, storage_path, sync_config, storage_filesystem, [At(count, interrupt)])
+    try:
+        tuner.fit()
+    except tune.TuneError as error:
+        if "Interrupted" in str(error):
+            return
+        raise
+    raise AssertionError("The search ended before it was interrupted.")
+
+
+def restore(spec, path, **options):
+    return tune.Tuner.restore(str(path), trainable_of(spec), **options)

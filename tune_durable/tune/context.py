@@ -1,5 +1,6 @@
 """The storage context of a durable experiment, on the driver and on its workers."""
 
+import contextlib
 import copy
 import functools
 import pickle
@@ -87,8 +88,14 @@ class DurableStorage(compat.StorageContext):
     def experiment_driver_staging_path(self) -> str:
         return f"{super().experiment_driver_staging_path}{self.staging_suffix}"
 
-    def for_trial(self, folder: str | None, checkpoint_index: int) -> "DurableStorage":
-        storage = copy.copy(self)
+    def for_trial(
+        self, folder: str | None, checkpoint_index: int, like: Any = None
+    ) -> "DurableStorage":
+        """`like` is the trial's own context, whose class may be a user's."""
+        own = getattr(like, "plain_class", type(like))
+        storage = _with_state(
+            own if issubclass(own, self.plain_class) else self.plain_class, self.__dict__
+        )
         storage.trial_dir_name, storage.current_checkpoint_index = folder, checkpoint_index
         return storage
 
@@ -175,6 +182,11 @@ def arrive(plain_class: Any, state: dict[str, Any], driver: tuple[int, str] | No
         storage.syncer._stores = _stores_by_driver.setdefault(storage.driver, {})
         _on_this_worker.add(storage)
         hooks.arm()
+        if storage.trial_dir_name and storage.storage_filesystem.type_name == "local":
+            # Callbacks expect `trial.path` by the first result, long before the view makes it.
+            # If it cannot be made, the first checkpoint says why.
+            with contextlib.suppress(OSError):
+                Path(storage.trial_fs_path).mkdir()
     return storage
 
 

@@ -155,6 +155,7 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         restored = launch.tuner is not None and launch.tuner._is_restored
         if self.config.auto_resume and not restored and len(launch.experiments) == 1:
             raise_num_samples(controller._search_alg, launch.experiments[0].spec["num_samples"])
+        controller.revive_waiting()
 
     def start(self) -> None:
         """Stores the first snapshot. Tune fills the searcher only after building the controller."""
@@ -182,6 +183,12 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         if not moment:
             first.change.records[ORIGIN] = capture.binding.dumps(vars(self.origin))
             first.change.records[RESOLVERS] = self._stored_resolvers()
+        if self._launch.tuner is not None and not hasattr(self._launch.tuner, "_durable_state"):
+            logger.warning(
+                "Plain Ray wrote tuner.pkl before tune_durable was switched on. It is replaced "
+                "now, but that write was not guarded, and held any key of storage_filesystem. "
+                "Use tune_durable.install() or DurableSyncConfig to avoid that."
+            )
         if self._launch.tuner is not None:
             self._tuner: TunerState | None = TunerState.of_tuner(
                 self._launch.tuner, location, self.config

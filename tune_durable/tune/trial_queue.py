@@ -29,13 +29,13 @@ class TrialQueue(compat.TuneController):
         return capture
 
     def _mark_trial_to_checkpoint(self, trial: Any) -> None:
+        super()._mark_trial_to_checkpoint(trial)
         self._capture.book.mark_dirty(trial)
 
     def add_trial(self, trial: Any) -> None:
         # The searcher's own storage context may be plain Ray's, or from before a move.
         index = trial.storage.current_checkpoint_index if trial.storage else -1
-        fresh = not trial.relative_logdir and not trial.run_metadata.last_result
-        trial.storage = self._storage.for_trial(trial.relative_logdir, -1 if fresh else index)
+        trial.storage = self._storage.for_trial(trial.relative_logdir, index, like=trial.storage)
         tracked = self._capture.book.add(trial)
         self._apply_moved_paths(trial)
         super().add_trial(trial)
@@ -125,11 +125,14 @@ class TrialQueue(compat.TuneController):
         return not self._capture.waiting and bool(super().is_finished())
 
     def _maybe_update_trial_queue(self) -> None:
+        self.revive_waiting()
+        super()._maybe_update_trial_queue()
+
+    def revive_waiting(self) -> None:
         waiting = self._capture.waiting
         while waiting and self._has_room():
             trial_id = next(iter(waiting))
             self._revive(self._capture.book.tracked[trial_id], waiting.pop(trial_id))
-        super()._maybe_update_trial_queue()
 
     def _update_trial_queue(self, *arguments: Any, **keywords: Any) -> bool:
         capture = self._capture
@@ -163,6 +166,7 @@ class TrialQueue(compat.TuneController):
                 group.discard(trial)
             self._capture.book.remove(trial)
             ended, trial = trial, trial.reset()
+            trial.storage.current_checkpoint_index = -1
             if isinstance(self._search_alg, SearchGenerator):
                 trial.trial_id = ended.trial_id  # A searcher rejects results of an unknown trial.
             trial.restore_path = None

@@ -1,0 +1,51 @@
+"""`make bench`: measures plain Ray and tune_durable in one run, and prints the table."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.bench import CONTENDERS, FLOOR, OURS, PYARROW, S3FS, Bench
+from tests.support.drivers import ray_cluster
+from tests.support.proxy import Proxy
+from tests.support.s3 import HERMETIC_ENVIRONMENT, minio_server
+
+
+def wide_logs(bench):
+    # Refreshing the view 30 times as often stands for a run that is 30 times as long.
+    for work in "wide log", "wide log, 10 times as long":
+        bench.fit(work, [OURS], options={"sync_period": 1})
+
+
+BENCHMARKS = {
+    "trials": lambda bench: bench.fit("many trials", then_open=True),
+    "checkpoints": lambda bench: bench.fit("frequent checkpoints"),
+    "logs": wide_logs,
+    "scale": Bench.scale,
+    "large": lambda bench: bench.fit("large checkpoint", [OURS, PYARROW, S3FS]),
+    "ppo": lambda bench: bench.fit("PPO", [FLOOR, OURS, PYARROW]),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    usual = [name for name in BENCHMARKS if name != "ppo"]
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=usual)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="samples and chart")
+    arguments = parser.parse_args()
+    os.environ.update(HERMETIC_ENVIRONMENT)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    with minio_server() as minio, Proxy(minio.port) as proxy, ray_cluster(cpus=4) as address:
+        bench = Bench(address, minio, proxy, arguments.contenders)
+        for name in arguments.only:
+            for _ in range(arguments.repeats):
+                BENCHMARKS[name](bench)
+                (arguments.out / "samples.json").write_text(json.dumps(bench.samples, indent=1))
+    report.write(bench.samples, arguments.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Runs each benchmark's contenders in turn, and keeps every sample."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import tune_durable
+from tests.support.drivers import ROOT, environment
+from tests.support.proxy import Proxy
+from tests.support.s3 import Server
+from tune_durable.storage.location import locate
+
+NEAR, FAR = 0.02, 0.1
+FLOOR, PYARROW, S3FS = (
+    "plain Ray, local folder",
+    "plain Ray, S3 by pyarrow",
+    "plain Ray, S3 by s3fs",
+)
+OURS_LOCAL, OURS, OURS_FAR = "ours, local folder", "ours, S3", "ours, S3 at 100 ms"
+CONTENDERS = {
+    FLOOR: {"durable": False},
+    OURS_LOCAL: {"durable": True},
+    OURS: {"durable": True, "client": "pyarrow"},
+    OURS_FAR: {"durable": True, "client": "pyarrow", "latency": FAR},
+    PYARROW: {"durable": False, "client": "pyarrow"},
+    S3FS: {"durable": False, "client": "s3fs"},
+}
+
+
+@dataclass
+class Bench:
+    address: str
+    minio: Server
+    proxy: Proxy
+    contenders: list
+    #: By work, then by contender: one dict of figures for each repeat.
+    samples: dict = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
+
+    def fit(self, work, contenders=tuple(CONTENDERS), then_open=False, **options):
+        for name in (name for name in contenders if name in self.contenders):
+            with tempfile.TemporaryDirectory() as folder:
+                job = {"work": work, **CONTENDERS[name], **options}
+                bucket = self.minio.new_bucket() if "client" in job else None
+                job["path"] = bucket.name if bucket else folder
+                sample = self._run("workloads", work, name, job)
+                if job["durable"]:
+                    sample |= self._inspect(bucket.uri("exp") if bucket else f"{folder}/exp")
+                if then_open and name in (OURS, PYARROW, S3FS):
+                    self._run("workloads", "opening", name, {**job, "open": True})
+                if bucket:
+                    self._open(bucket.uri()).delete_folder("exp")
+
+    def scale(self):
+        self._run("scale", "histories", OURS_LOCAL, {"work": "histories"})
+        bucket = self.minio.new_bucket()
+        for name in FLOOR, OURS_LOCAL:
+            with tempfile.TemporaryDirectory() as folder:
+                self._run(
+                    "scale", "trials", name, {"work": "trials", "path": folder, **CONTENDERS[name]}
+                )
+                for file in Path(folder).glob("exp/_tune_durable/journal/*"):
+                    self._open(bucket.uri()).upload(file, file.relative_to(folder).as_posix())
+        for name, bare in ("fetch and parse", True), (OURS, False):
+            job = {"work": "opening", "path": bucket.name, "bare": bare}
+            self._run("scale", "opening 10,000 trials", name, job)
+
+    def _run(self, module, work, name, job):
+        self.proxy.latency = job.get("latency", NEAR)
+        self.proxy.requests, self.proxy.bytes_sent = [], 0
+        job = {**job, "address": self.address, "port": self.proxy.port}
+        command = [sys.executable, "-m", f"benchmarks.{module}", json.dumps(job)]
+        done = subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"{work}, {name} failed:\n{done.stderr[-4000:]}")
+        sample = json.loads(done.stdout.splitlines()[-1])
+        sample |= {"requests": len(self.proxy.requests), "bytes_sent": self.proxy.bytes_sent}
+        self.samples[work][name].append(sample)
+        print(f"{work}: {name}: {sample}", file=sys.stderr, flush=True)
+        return sample
+
+    @staticmethod
+    def _open(place):
+        return locate(place).open()
+
+    def _inspect(self, place):
+        entries = self._open(place).list("", recursive=True)
+        return {
+            "capture_seconds": tune_durable.open_experiment(place).figures["capture"].seconds,
+            "final_bytes": sum(e.size for e in entries if not e.path.startswith("_tune_durable")),
+        }

@@ -1,0 +1,107 @@
+"""Turns the samples into the table and the chart of docs/performance.md."""
+
+import statistics
+from html import escape
+
+from benchmarks.bench import FLOOR, OURS, OURS_FAR, OURS_LOCAL, PYARROW, S3FS
+
+FITS = ("many trials", "frequent checkpoints")
+#: What each of them may request, beside two requests a second.
+REQUEST_BUDGETS = {"many trials": 8 * 200, "frequent checkpoints": 16 * 160 + 8 * 16}
+
+
+def median(samples, figure="seconds"):
+    return statistics.median(pick(sample, figure) for sample in samples)
+
+
+def pick(sample, figure):
+    if callable(figure):
+        return figure(sample)
+    return sample[figure[0]][figure[1]] if isinstance(figure, tuple) else sample[figure]
+
+
+def spread(samples, figure="seconds", digits=1):
+    values = [pick(sample, figure) for sample in samples]
+    low, middle, high = (
+        f"{v:,.{digits}f}" for v in (min(values), median(samples, figure), max(values))
+    )
+    return middle if low == high else f"{middle} ({low} to {high})"
+
+
+def timing_rows(samples):
+    yield "| Work | Contender | Seconds | Times the floor | Requests |"
+    yield "|---|---|---|---|---|"
+    for work in (*FITS, "PPO"):
+        runs = samples.get(work, {})
+        for name, each in runs.items():
+            ratio = f"{median(each) / median(runs[FLOOR]):.2f}" if FLOOR in runs else ""
+            requests = spread(each, "requests", 0) if "S3" in name else ""
+            yield f"| {work} | {name} | {spread(each)} | {ratio} | {requests} |"
+
+
+def other_rows(samples):
+    yield "| Measure | Result |"
+    yield "|---|---|"
+    for work in FITS:
+        if ours := samples.get(work, {}).get(OURS):
+            budget = REQUEST_BUDGETS[work] + 2 * median(ours)
+            share = spread(ours, lambda s: 100 * s["capture_seconds"] / s["seconds"])
+            yield f"| {work}: requests allowed | {budget:,.0f} |"
+            yield f"| {work}: capture, % of the run | {share} |"
+    for work in "opening", "opening 10,000 trials":
+        for name, each in samples.get(work, {}).items():
+            yield f"| {work}: {name} | {spread(each, digits=2)} s, {spread(each, 'requests', 0)} requests |"
+    for work in "wide log", "wide log, 10 times as long":
+        if ours := samples.get(work, {}).get(OURS):
+            ratio = spread(ours, lambda s: s["bytes_sent"] / s["final_bytes"], 2)
+            yield f"| {work}: bytes sent over final bytes | {ratio}, of {median(ours, 'final_bytes') / 1e6:.0f} MB |"
+    for work, unit in ("trials", " trials"), ("histories", ""):
+        for each in filter(None, [samples.get(work, {}).get(OURS_LOCAL)]):
+            for size in (key for key, value in each[0].items() if isinstance(value, dict)):
+                cost = (
+                    f"{spread(each, (size, 'bytes'), 0)} bytes, {spread(each, (size, 'ms'), 2)} ms"
+                )
+                yield f"| one change, with {size}{unit}: commit and capture | {cost} |"
+    for name, each in samples.get("trials", {}).items():
+        yield f"| driver memory for 10,000 trials: {name} | {spread(each, 'mib', 0)} MiB |"
+    for name, each in samples.get("large checkpoint", {}).items():
+        cost = f"{spread(each, 'upload_seconds')} s, {spread(each, 'extra_mib', 0)} MiB more memory"
+        yield f"| one 1 GiB checkpoint: {name} | {cost} |"
+
+
+def chart(samples):
+    bars = [
+        (work, name, median(samples[work][name]) / median(samples[work][FLOOR]))
+        for work in FITS
+        for name in (FLOOR, S3FS, PYARROW, OURS_LOCAL, OURS, OURS_FAR)
+        if {name, FLOOR} <= samples.get(work, {}).keys()
+    ]
+    scale, y, heading, shapes = 420 / max((ratio for *_, ratio in bars), default=1), 10, None, []
+    for work, name, ratio in bars:
+        if work != heading:
+            heading, y = work, y + 28
+            title = f"{work.capitalize()}: time of fit(), against plain Ray on a local folder"
+            shapes.append(f'<text x="10" y="{y - 8}" font-weight="bold">{escape(title)}</text>')
+        colour = "#1f6fb2" if name.startswith("ours") else "#9aa3ab"
+        shapes += [
+            f'<text x="190" y="{y + 14}" text-anchor="end">{escape(name)}</text>',
+            f'<rect x="200" y="{y}" width="{ratio * scale:.0f}" height="18" fill="{colour}"/>',
+            f'<text x="{206 + ratio * scale:.0f}" y="{y + 14}">{ratio:.2f}</text>',
+        ]
+        y += 22
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="{y + 10}" '
+            'font-family="sans-serif" font-size="13">',
+            '<rect width="100%" height="100%" fill="white"/>',
+            *shapes,
+            "</svg>\n",
+        ]
+    )
+
+
+def write(samples, folder):
+    table = "\n".join([*timing_rows(samples), "", *other_rows(samples), ""])
+    (folder / "table.md").write_text(table)
+    (folder / "performance.svg").write_text(chart(samples))
+    print(table)

@@ -1,0 +1,128 @@
+"""One timed `fit()`, or one timed opening of its results, in a process of its own."""
+
+import json
+import os
+import random
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import ray
+from ray import tune
+
+from tests.support.s3 import Server
+
+SHAPES = {
+    "many trials": {"trials": 200, "steps": 10, "metrics": 20, "pause": 0.05},
+    "frequent checkpoints": {"trials": 16, "steps": 10, "metrics": 100, "pause": 0.5, "files": 11},
+    "wide log": {"trials": 1, "steps": 120, "metrics": 200, "pause": 0},
+    "wide log, 10 times as long": {"trials": 1, "steps": 1200, "metrics": 200, "pause": 0},
+}
+CHECKPOINT_BYTES = 200_000
+LARGE_CHECKPOINT_MIB = 1024
+
+
+def train(config):
+    for _ in range(config["steps"]):
+        time.sleep(config["pause"])
+        metrics = {f"metric_{n}": random.random() for n in range(config["metrics"])}
+        if not config.get("files"):
+            tune.report(metrics)
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            for n in range(config["files"]):
+                Path(folder, f"part_{n}").write_bytes(
+                    os.urandom(CHECKPOINT_BYTES // config["files"])
+                )
+            tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+
+
+def save_large(config):
+    process, block = psutil.Process(), os.urandom(1 << 20)
+    with tempfile.TemporaryDirectory() as folder:
+        with Path(folder, "weights").open("wb") as file:
+            file.writelines([block] * LARGE_CHECKPOINT_MIB)
+            os.fsync(file.fileno())
+        memory, done = [process.memory_info().rss], threading.Event()
+
+        def watch():
+            while not done.wait(0.02):
+                memory.append(process.memory_info().rss)
+
+        threading.Thread(target=watch).start()
+        started = time.perf_counter()
+        tune.report({}, checkpoint=tune.Checkpoint.from_directory(folder))
+        seconds = time.perf_counter() - started
+        done.set()
+    tune.report({"upload_seconds": seconds, "extra_mib": (max(memory) - memory[0]) / (1 << 20)})
+
+
+def tuner_for(job, **run_config):
+    if job["work"] == "large checkpoint":
+        return tune.Tuner(save_large, run_config=tune.RunConfig(**run_config))
+    if job["work"] == "PPO":
+        from tests.integrations.work import ppo_tuner
+
+        return ppo_tuner(iterations=10, **run_config)
+    shape = SHAPES[job["work"]]
+    return tune.Tuner(
+        train,
+        param_space=shape,
+        tune_config=tune.TuneConfig(
+            num_samples=shape["trials"], max_concurrent_trials=4, reuse_actors=True
+        ),
+        run_config=tune.RunConfig(
+            checkpoint_config=tune.CheckpointConfig(num_to_keep=2), **run_config
+        ),
+    )
+
+
+def check_complete(job, frames):
+    shape = SHAPES.get(job["work"], {"trials": 1, "steps": 10 if job["work"] == "PPO" else 2})
+    assert [len(frame) for frame in frames] == [shape["steps"]] * shape["trials"]
+
+
+def fit(job, filesystem):
+    ray.init(address=job["address"], log_to_driver=False)
+    config = None
+    if job["durable"]:
+        import tune_durable
+
+        config = tune_durable.DurableSyncConfig(**job.get("options", {}))
+    started = time.perf_counter()
+    results = tuner_for(
+        job,
+        name="exp",
+        storage_path=job["path"],
+        storage_filesystem=filesystem,
+        sync_config=config,
+        verbose=0,
+    ).fit()
+    measured = {"seconds": time.perf_counter() - started}
+    assert not results.errors
+    check_complete(job, [result.metrics_dataframe for result in results])
+    if job["work"] == "frequent checkpoints":
+        assert {len(result.best_checkpoints) for result in results} == {2}
+    extras = ("upload_seconds", "extra_mib")
+    return measured | {name: value for name, value in results[0].metrics.items() if name in extras}
+
+
+def open_results(job, filesystem):
+    if job["durable"]:
+        import tune_durable
+
+        tune_durable.install()
+    started = time.perf_counter()
+    analysis = tune.ExperimentAnalysis(f"{job['path']}/exp", storage_filesystem=filesystem)
+    seconds = time.perf_counter() - started
+    check_complete(job, analysis.trial_dataframes.values())
+    return {"seconds": seconds}
+
+
+if __name__ == "__main__":
+    job = json.loads(sys.argv[1])
+    filesystem = job.get("client") and getattr(Server(job["port"]), job["client"])()
+    print("\n" + json.dumps((open_results if job.get("open") else fit)(job, filesystem)))

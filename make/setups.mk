@@ -1,0 +1,36 @@
+# Real Ray set-ups, too slow or too heavy for `make test`.
+.PHONY: test-clusters test-integrations test-matrix
+
+HEAVY := .tools/heavy
+# Each entry is a Python and a Ray: the oldest and the newest of both, and two Rays between.
+MATRIX ?= 3.10-2.36.1 3.11-2.40.0 3.12-2.49.2 3.13-newest
+
+$(HEAVY)/.ready: setup.cfg
+	test -x $(HEAVY)/bin/python || $(PYTHON) -m venv $(HEAVY)
+	$(HEAVY)/bin/python -m pip install --quiet --editable '.[test]' 'ray[rllib,train]' torch==2.13.0
+	touch $@
+
+test-integrations: $(HEAVY)/.ready
+	$(HEAVY)/bin/pytest tests/integrations
+
+.PHONY: bench-ppo
+bench-ppo: $(HEAVY)/.ready minio
+	$(HEAVY)/bin/python -m benchmarks --only ppo --out build/bench-ppo
+
+test-clusters: env
+	$(BIN)/python -m pip install --quiet 'ray[client,default]'
+	$(BIN)/pytest tests/clusters
+
+# Under pyenv, PYENV_VERSION makes the shim of each version run.
+.tools/matrix-%/.ready: setup.cfg
+	python=$(word 1,$(subst -, ,$*)); ray=$(word 2,$(subst -, ,$*)); \
+	PYENV_VERSION=$$python python$$python -m venv $(@D) && \
+	$(@D)/bin/python -m pip install --quiet --editable '.[test]' \
+		"ray[tune]$$(test $$ray = newest || echo ==$$ray)"
+	touch $@
+
+test-matrix: $(MATRIX:%=.tools/matrix-%/.ready) env awscli
+	for entry in $(MATRIX); do \
+		.tools/matrix-$$entry/bin/pytest -n 2 --dist worksteal tests/e2e $(ARGS) || exit 1; \
+	done
+	OLDER_PYTHON=.tools/matrix-3.11-2.40.0/bin/python $(BIN)/pytest tests/matrix

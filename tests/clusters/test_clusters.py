@@ -1,0 +1,167 @@
+"""Several nodes, Ray Client and Ray jobs. Run it with `make test-clusters`."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from ray.cluster_utils import Cluster
+
+import tune_durable
+from tests.support import checks
+from tests.support.drivers import (
+    ROOT,
+    Driver,
+    environment,
+    kill_family,
+    short_temp_folder,
+    wait_until,
+)
+from tests.support.proxy import Proxy
+from tests.support.s3 import free_port
+
+SPEC = {
+    "grid": [0.3, 0.5],
+    "keep": 2,
+    "failures": {"max_failures": 2},
+    "config": {"steps": 14, "pause": 0.4},
+}
+
+
+@contextlib.contextmanager
+def cluster_of(worker_nodes, **head):
+    """The head has no CPUs, so every trial runs on a worker node."""
+    with short_temp_folder() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT))
+        small = {"object_store_memory": 100 << 20}
+        head = {"num_cpus": 0, "include_dashboard": False, "temp_dir": folder, **small, **head}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        try:
+            nodes = []
+            for number in range(worker_nodes):
+                (temp := Path(folder, f"n{number}")).mkdir()
+                patch.setenv("TMPDIR", str(temp))
+                nodes.append(cluster.add_node(num_cpus=1, temp_dir=str(temp), **small))
+            yield cluster, nodes
+        finally:
+            for node in cluster.list_all_nodes():
+                kill_node(node)
+            cluster.shutdown()
+
+
+def kill_node(node):
+    for processes in node.all_processes.values():
+        for each in processes:
+            kill_family(each.process.pid)
+
+
+def assert_finished(bucket, tmp_path, trials=2):
+    experiment = checks.write_files(bucket.contents("exp/"), tmp_path)
+    checks.assert_each_step_once(experiment, trials, steps=SPEC["config"]["steps"])
+    assert tune_durable.open_experiment(experiment).finished
+
+
+def test_trials_outlive_a_worker_node_and_then_the_head(bucket, tmp_path):
+    stalled = threading.Event()
+    with Proxy(bucket.server.port) as proxy:
+        job = {"filesystem": "pyarrow", "port": proxy.port}
+        with cluster_of(2) as (cluster, nodes):
+            # One of a checkpoint's two files arrives, and the other does not.
+            proxy.refuse = lambda line: "checkpoint_000003/weights" in line and not stalled.set()
+            driver = Driver(cluster.address, SPEC, bucket.name, **job)
+            wait_until(
+                lambda: sum("checkpoint_000003/state" in r for r in proxy.requests) == 2, "uploads"
+            )
+            kill_node(nodes[0])
+            cluster.remove_node(nodes[0], allow_graceful=False)
+            proxy.refuse = lambda line: False
+            cluster.add_node(num_cpus=1, object_store_memory=100 << 20)
+
+            def both_went_on():
+                trials = tune_durable.open_experiment(bucket.uri("exp")).trials
+                time.sleep(0.3)
+                return min(trial.last_result.get("step", 0) for trial in trials) >= 6
+
+            wait_until(both_went_on, "the trial to continue elsewhere")
+            kill_family(driver.process.pid)
+            driver.die()
+        assert stalled.is_set()
+        assert [
+            key for key in bucket.contents() if key.endswith("error.txt")
+        ] or "died" in driver.log
+        with cluster_of(2) as (cluster, _):
+            Driver(
+                cluster.address, SPEC, f"{bucket.name}/exp", mode="restore", durable=None, **job
+            ).succeed()
+    assert_finished(bucket, tmp_path)
+
+
+@pytest.mark.parametrize("install", [False, True])
+def test_through_ray_client_a_lost_cluster_is_resumed(bucket, tmp_path, install):
+    job = {"install": install, "durable": {"auto_resume": True}}
+    for first in True, False:
+        port = free_port()
+        with cluster_of(0, num_cpus=2, ray_client_server_port=port):
+            driver = Driver(f"ray://127.0.0.1:{port}", SPEC, bucket.uri(), **job)
+            if first:
+                wait_until(
+                    lambda: any("checkpoint_000005" in key for key in bucket.contents()), "steps"
+                )
+                kill_family(driver.process.pid)
+                driver.die()
+            else:
+                driver.succeed()
+        if first:
+            kept = tune_durable.open_experiment(bucket.uri("exp")).results()["pid"][0]
+    assert_finished(bucket, tmp_path)
+    assert kept in set(tune_durable.open_experiment(bucket.uri("exp")).results()["pid"])
+
+
+def test_a_submitted_job_that_is_killed_continues_when_submitted_again(bucket, tmp_path):
+    port = free_port()
+    head = {
+        "num_cpus": 2,
+        "include_dashboard": True,
+        "dashboard_port": port,
+        "dashboard_host": "127.0.0.1",
+    }
+    with cluster_of(0, **head) as (cluster, _):
+        for kill, succeeds in ({"after": 12}, False), (None, True):
+            job = {
+                "address": cluster.address,
+                "spec": SPEC,
+                "path": bucket.uri(),
+                "out": str(tmp_path),
+            }
+            (tmp_path / "job").write_text(
+                json.dumps({**job, "kill": kill, "durable": {"auto_resume": True}})
+            )
+            submit = [
+                Path(sys.executable).with_name("ray"),
+                "job",
+                "submit",
+                f"--address=http://127.0.0.1:{port}",
+            ]
+            script = [sys.executable, "-m", "tests.support.driver", tmp_path / "job"]
+            done = subprocess.run(
+                [*submit, "--", *script], env=environment(), capture_output=True, text=True
+            )
+            assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
+    assert "continuing from a checkpoint" in done.stdout
+    assert_finished(bucket, tmp_path / "end")
+
+
+def test_a_worker_without_the_package_works_and_names_the_fix(bucket, tmp_path):
+    hook = tmp_path / "hook"
+    hook.mkdir()
+    (hook / "sitecustomize.py").write_text("import sys; sys.modules['tune_durable'] = None")
+    init = {"runtime_env": {"env_vars": {"PYTHONPATH": f"{hook}{os.pathsep}{ROOT}"}}}
+    with cluster_of(1) as (cluster, _):
+        driver = Driver(cluster.address, {**SPEC, "grid": [0.5]}, bucket.uri(), init=init).succeed()
+    assert "not installed on this worker" in driver.log
+    assert_finished(bucket, tmp_path / "end", trials=1)

@@ -1,0 +1,150 @@
+"""Bad input is refused, with its cause and the next step, before anything runs or changes."""
+
+import errno
+import pathlib
+from datetime import timedelta
+
+import pytest
+import ray
+from ray import tune
+from ray.tune.execution.tune_controller import TuneController
+
+import tune_durable
+from tests.support import checks, searches
+from tests.support.proxy import Proxy
+from tests.support.s3 import SECRET_KEY, Server
+from tune_durable import DurableSyncConfig, LocalCheckpoints, Mirror, TuneDurableError
+from tune_durable.tune import compat
+
+SPEC = {"grid": [0.5]}
+
+
+def run(path, **options):
+    options = {"name": "exp", "sync_config": DurableSyncConfig(), "verbose": 0, **options}
+    return tune.run(
+        searches.train, config=searches.space_of(SPEC), storage_path=str(path), **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"commit_period": -1}, "commit_period"),
+        ({"commit_period": float("nan")}, "commit_period"),
+        ({"lease_timeout": "soon"}, "lease_timeout"),
+        ({"sync_period": None}, "sync_period"),
+        ({"auto_resume": "perhaps"}, "auto_resume"),
+        ({"auto_resum": True}, "Did you mean auto_resume"),
+        ({"upload_dir": "s3://b"}, "storage_path"),
+        ({"mirrors": [3]}, "target"),
+        ({"local_checkpoints": "s3://b"}, "local folder"),
+    ],
+)
+def test_a_bad_option_is_named(options, named):
+    with pytest.raises(TuneDurableError, match=named):
+        DurableSyncConfig(**options)
+
+
+def test_options_as_people_type_them_equal_clean_ones(here, tmp_path):
+    typed = DurableSyncConfig(
+        " 60 ",
+        commit_period=timedelta(seconds=2),
+        auto_resume="False",
+        mirrors="s3://b/x",
+        local_checkpoints=tmp_path,
+    )
+    local = LocalCheckpoints(f"{tmp_path}/", keep=" Best")
+    assert typed == DurableSyncConfig(
+        60, commit_period=2, mirrors=[Mirror("s3://b/x")], local_checkpoints=local
+    )
+
+
+@pytest.mark.parametrize("client", ["pyarrow", "s3fs"])
+def test_a_missing_bucket_is_named_and_not_created(here, moto, client):
+    filesystem = getattr(moto, client)()
+    with pytest.raises(TuneDurableError, match=r"no-such-bucket.*does not exist: create it"):
+        searches.tuner_of(SPEC, "no-such-bucket/runs", DurableSyncConfig(), filesystem)
+    with pytest.raises(TuneDurableError, match="does not exist: create it"):
+        run("no-such-bucket/runs", storage_filesystem=filesystem, resume="AUTO")
+    assert "no-such-bucket" not in [
+        each["Name"] for each in moto.client().list_buckets()["Buckets"]
+    ]
+
+
+def test_a_read_only_folder_is_named(here, tmp_path, monkeypatch):
+    # Permissions do not bind root, so the refusal comes from where the kernel's would.
+    make = pathlib.Path.mkdir
+
+    def refuse(path, *arguments, **options):
+        if path.is_relative_to(tmp_path):
+            raise OSError(errno.EROFS, "Read-only file system", str(path))
+        make(path, *arguments, **options)
+
+    monkeypatch.setattr(pathlib.Path, "mkdir", refuse)
+    with pytest.raises(TuneDurableError, match=r"Read-only file system.*Check the permissions"):
+        run(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_resuming_where_no_experiment_is_never_starts_one(here, tmp_path):
+    with pytest.raises(TuneDurableError, match="holds no experiment"):
+        run(tmp_path, resume=True)
+    tune_durable.install()
+    with pytest.raises(TuneDurableError, match="holds no experiment"):
+        searches.restore(SPEC, tmp_path / "exp")
+    assert not list(tmp_path.iterdir())
+
+    run(tmp_path, resume="AUTO")
+
+    with pytest.raises(TuneDurableError, match="the folder above 'exp'"):
+        searches.restore(SPEC, tmp_path)
+    with pytest.raises(TuneDurableError, match=r"started by tune\.run"):
+        searches.restore(SPEC, tmp_path / "exp")
+
+
+def test_auto_does_not_start_over_when_storage_cannot_be_read(here, bucket):
+    with Proxy(bucket.server.port) as proxy:
+        proxy.refuse = lambda line: True
+        with pytest.raises(TuneDurableError, match="Check the endpoint") as refusal:
+            run(bucket.name, storage_filesystem=Server(proxy.port).pyarrow(), resume="AUTO")
+    assert SECRET_KEY not in str(refusal.value)
+    assert not bucket.contents()
+
+
+def test_auto_does_not_start_over_on_plain_rays_cut_state(here, tmp_path):
+    (tmp_path / "exp").mkdir()
+    (tmp_path / "exp/experiment_state-2026-01-01_00-00-00.json").write_text('{"trial_data": [')
+    with pytest.raises(TuneDurableError, match=r"experiment_state-2026.* does not load"):
+        run(tmp_path, resume="AUTO")
+    assert not checks.trial_folders(tmp_path / "exp")
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"mirrors": [Mirror("x", sync="no-such-program {source}")]}, "no-such-program"),
+        ({"auto_resume": True}, "name"),
+    ],
+)
+def test_options_that_cannot_work_here_leave_storage_empty(here, tmp_path, options, named):
+    with pytest.raises(TuneDurableError, match=named):
+        run(tmp_path, name=None, sync_config=DurableSyncConfig(**options))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_tuner_with_auto_resume_needs_a_name(here, tmp_path):
+    with pytest.raises(TuneDurableError, match=r"Set RunConfig\(name"):
+        searches.tuner_of({**SPEC, "name": None}, tmp_path, DurableSyncConfig(auto_resume=True))
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unsupported_ray_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(ray, "__version__", "2.9.3")
+        with pytest.raises(TuneDurableError, match=r"Ray 2\.9\.3 is too old.*Install a Ray from"):
+            compat.check_ray()
+    monkeypatch.setattr(ray, "__version__", "3.4.0")
+    compat.check_ray()
+    monkeypatch.delattr(TuneController, "_process_trial_save")
+    with pytest.raises(TuneDurableError, match=r"Ray 3\.4\.0 lacks .*_process_trial_save"):
+        compat.check_ray()

@@ -1,0 +1,105 @@
+"""The same script, run again under the same name."""
+
+import pytest
+from ray import tune
+
+import tune_durable
+from tests.support import checks, searches
+from tune_durable import DurableSyncConfig, TuneDurableError
+from tune_durable.storage.location import locate
+from tune_durable.tune.export import export_experiment
+
+TWO = {"grid": [0.3, 0.5], "at_once": 1}
+
+
+def again(spec, path):
+    return searches.tuner_of(spec, path, DurableSyncConfig(auto_resume=True)).fit()
+
+
+def test_auto_resume_follows_a_new_mount_and_keeps_other_constants(here, tmp_path, messages):
+    spec = {**TWO, "config": {"data": "/mnt/old/data", "nested": {"model": "org/small"}}}
+    searches.run_until(2, spec, tmp_path / "old", DurableSyncConfig(auto_resume=True))
+    (tmp_path / "old").rename(tmp_path / "new")
+    changed = {**TWO, "config": {"data": "/mnt/new/data", "nested": {"model": "org/large"}}}
+
+    results = again(changed, tmp_path / "new")
+
+    checks.assert_each_step_once(tmp_path / "new/exp", trials=2, steps=4)
+    assert [result.metrics["config"]["data"] for result in results] == ["/mnt/new/data"] * 2
+    assert [result.config["nested"]["model"] for result in results] == ["org/small"] * 2
+    assert len([m for m in messages if m.startswith("The constant")]) == 2
+    rows = tune_durable.open_experiment(tmp_path / "new/exp").results()
+    assert again(changed, tmp_path / "new").get_best_result().config["x"] == 0.5
+    assert tune_durable.open_experiment(tmp_path / "new/exp").results().equals(rows)
+    assert tune_durable.open_experiment(tmp_path / "new/exp").runs == [1]
+
+
+def test_a_changed_search_space_is_refused_with_nothing_changed(here, tmp_path):
+    spec = {"grid": [0.5], "config": {"lr": tune.loguniform(0.1, 1), "depth": tune.choice([1, 2])}}
+    again(spec, tmp_path)
+    before = checks.files_of(tmp_path)
+    for grid, config, named in [
+        ([0.5, 0.6], {}, "the grid of 'x'"),
+        ([0.5], {"lr": tune.uniform(0.1, 1)}, "the distribution of 'lr'"),
+        ([0.5], {"lr": tune.loguniform(0.1, 2)}, "the distribution of 'lr'"),
+        ([0.5], {"depth": tune.choice([1, 3])}, "the distribution of 'depth'"),
+        ([0.5], {"depth": 2}, "'depth' was a distribution"),
+        ([0.5], {"width": 3}, "'width' is new"),
+    ]:
+        with pytest.raises(TuneDurableError, match=named):
+            again({"grid": grid, "config": {**spec["config"], **config}}, tmp_path)
+    with pytest.raises(TuneDurableError, match="'lr' was removed"):
+        again({"grid": [0.5]}, tmp_path)
+    assert checks.files_of(tmp_path) == before
+
+
+@pytest.mark.parametrize("searcher", [None, "optuna"])
+def test_raising_num_samples_continues_the_same_search(here, tmp_path, searcher):
+    spec = {"searcher": searcher, "at_once": 1, "config": {"steps": 1}}
+    in_one_go = again({**spec, "samples": 12}, tmp_path / "whole")
+    again({**spec, "samples": 8}, tmp_path / "parts")
+
+    extended = again({**spec, "samples": 12}, tmp_path / "parts")
+
+    assert [result.config for result in extended] == [result.config for result in in_one_go]
+    assert len(extended) == 12
+
+
+def test_a_second_run_warns_and_leaves_the_first_whole_and_restorable(here, tmp_path, messages):
+    spec = {"grid": [0.3], "one_dirname": True, "keep": 1}
+    searches.run_until(3, spec, tmp_path, DurableSyncConfig())
+    first = checks.files_of(tmp_path / "exp/trial")
+
+    searches.tuner_of({**spec, "grid": [0.9]}, tmp_path, DurableSyncConfig()).fit()
+
+    assert len([m for m in messages if "already holds an experiment" in m]) == 1
+    assert checks.files_of(tmp_path / "exp/trial") == first
+    assert searches.restore(spec, tmp_path / "exp").get_results()[0].config["x"] == 0.9
+    export_experiment(locate(tmp_path / "exp"), locate(tmp_path / "first"), run=1)
+    tune_durable.install()
+    assert searches.restore(spec, tmp_path / "first").fit()[0].config["x"] == 0.3
+    checks.assert_each_step_once(tmp_path / "first", trials=1, steps=4)
+
+
+@pytest.mark.parametrize("ending", ["killed", "stopped", "finished"])
+def test_plain_rays_experiment_is_adopted_with_its_files(here, drive, tmp_path, ending):
+    spec = {"grid": [0.1, 0.2, 0.3], "at_once": 1, "config": {"steps": 6, "every": 4, "pause": 0.1}}
+    kill = {
+        "killed": {"after": 11, "delay": 0.05},
+        "stopped": {"after": 10, "signal": "SIGINT"},
+    }.get(ending, {})
+    env = {"TUNE_GLOBAL_CHECKPOINT_S": "0"}
+    drive(spec, tmp_path / "old", durable=None, without_package=True, kill=kill, env=env).finish()
+    (tmp_path / "old").rename(tmp_path / "new")
+    before = checks.files_of(tmp_path / "new/exp")
+    finished = checks.trial_folders(tmp_path / "new/exp")[0]
+    rows = checks.rows_of(finished)
+
+    tune_durable.install()
+    searches.restore(spec, tmp_path / "new/exp").fit()
+
+    assert not (tmp_path / "old").exists()
+    checks.assert_each_step_once(tmp_path / "new/exp", trials=3, steps=6)
+    assert checks.rows_of(finished) == rows
+    assert checks.files_of(tmp_path / "new/exp").keys() >= {n for n in before if "tmp" not in n}
+    assert len(tune_durable.open_experiment(tmp_path / "new/exp").results()) == 18

@@ -1,0 +1,64 @@
+"""Real training, killed and resumed on S3. Run it with `make test-integrations`."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import tune_durable
+from tests.support.drivers import ROOT, environment, ray_cluster
+from tune_durable.cli.app import run as command_line
+
+
+@pytest.fixture
+def kill_and_resume(bucket):
+    def run(work, results_before_kill):
+        """Returns the rows that the kill left, and the finished experiment."""
+        rows = None
+        for count, status in (results_before_kill, -signal.SIGKILL), (-1, 0):
+            with pytest.MonkeyPatch.context() as patch:
+                for name, value in bucket.server.environment().items():
+                    patch.setenv(name, value)
+                with ray_cluster() as address:
+                    command = [sys.executable, "-m", "tests.integrations.work", work]
+                    done = subprocess.run(
+                        [*command, f"s3://{bucket.name}", str(count)],
+                        env=environment(RAY_ADDRESS=address),
+                        cwd=ROOT,
+                        capture_output=True,
+                        text=True,
+                    )
+            assert done.returncode == status, done.stderr[-5000:]
+            experiment = tune_durable.open_experiment(bucket.uri("exp"))
+            rows = experiment.results() if rows is None else rows
+        assert {trial.status for trial in experiment.trials} == {"TERMINATED"}, done.stderr[-5000:]
+        assert command_line(["verify", bucket.uri("exp")]) == 0
+        return rows, experiment
+
+    return run
+
+
+def test_ppo_continues_from_its_checkpoint_and_keeps_three(kill_and_resume, bucket):
+    before, experiment = kill_and_resume("ppo", 4)
+    rows = experiment.results()
+    assert list(rows["training_iteration"]) == [1, 2, 3, 4, 5, 6]
+    assert rows["pid"][0] == before["pid"][0] != rows["pid"][5]
+    assert list(rows["num_env_steps_sampled_lifetime"]) == [1000 * n for n in range(1, 7)]
+    assert len({key.split("/")[1] for key in bucket.contents("exp/") if "/checkpoint_" in key}) == 3
+
+
+def test_a_pytorch_population_goes_on_exploiting(kill_and_resume, bucket):
+    before, experiment = kill_and_resume("pbt", 22)
+    assert len(before) > 0
+    assert [trial.last_result["step"] for trial in experiment.trials] == [12] * 3
+    assert bucket.contents("exp/")["pbt_global.txt"]
+    assert experiment.best_trial().last_result["loss"] < before["loss"].min()
+
+
+def test_ray_train_workers_launched_from_a_trial_finish(kill_and_resume):
+    before, experiment = kill_and_resume("train", 4)
+    steps = list(experiment.results()["step"])
+    assert steps == sorted(set(steps))
+    assert steps[-1] == 8
+    assert len(before) > 0

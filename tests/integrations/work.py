@@ -1,0 +1,115 @@
+"""Real training: RLlib, PyTorch under PBT, and Ray Train workers inside Tune trials."""
+
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import ray
+from ray import tune
+
+from tests.support.searches import At
+
+
+def ppo_tuner(iterations=6, **run_config):
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    config = (
+        PPOConfig()
+        .environment("CartPole-v1")
+        .env_runners(num_env_runners=0)
+        .training(train_batch_size_per_learner=1000, num_epochs=2)
+    )
+    checkpoints = tune.CheckpointConfig(num_to_keep=3, checkpoint_frequency=1)
+    stop = {"training_iteration": iterations}
+    return tune.Tuner(
+        "PPO",
+        param_space=config,
+        run_config=tune.RunConfig(stop=stop, checkpoint_config=checkpoints, **run_config),
+    )
+
+
+def fit_line(config):
+    import torch
+
+    torch.manual_seed(0)
+    model, x, step = torch.nn.Linear(4, 1), torch.randn(256, 4), 0
+    optimizer = torch.optim.SGD(model.parameters(), lr=config["lr"])
+    if checkpoint := tune.get_checkpoint():
+        with checkpoint.as_directory() as folder:
+            step, weights = torch.load(Path(folder, "model.pt"))
+        model.load_state_dict(weights)
+    while step < 12:
+        step += 1
+        for _ in range(200):
+            loss = (model(x)[:, 0] - x.sum(dim=1)).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        with tempfile.TemporaryDirectory() as folder:
+            torch.save((step, model.state_dict()), Path(folder, "model.pt"))
+            metrics = {"loss": loss.item(), "step": step}
+            tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+
+
+def pbt_tuner(**run_config):
+    scheduler = tune.schedulers.PopulationBasedTraining(
+        "training_iteration",
+        perturbation_interval=2,
+        quantile_fraction=0.5,
+        hyperparam_mutations={"lr": tune.loguniform(1e-5, 1e-3)},
+    )
+    return tune.Tuner(
+        fit_line,
+        param_space={"lr": tune.grid_search([1e-6, 1e-5, 1e-3])},
+        tune_config=tune.TuneConfig(
+            metric="loss", mode="min", scheduler=scheduler, reuse_actors=True
+        ),
+        run_config=tune.RunConfig(checkpoint_config=tune.CheckpointConfig(2), **run_config),
+    )
+
+
+def count_on_a_train_worker():
+    import time
+
+    step = 0
+    if checkpoint := ray.train.get_checkpoint():
+        with checkpoint.as_directory() as folder:
+            step = int(Path(folder, "step").read_text())
+    while step < 8:
+        step += 1
+        time.sleep(1)
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "step").write_text(str(step))
+            ray.train.report({"step": step}, ray.train.Checkpoint.from_directory(folder))
+
+
+def launch_train(config):
+    from ray.train.torch import TorchTrainer
+    from ray.tune.integration.ray_train import TuneReportCallback
+
+    name = f"train-{tune.get_context().get_trial_id()}"
+    callbacks = [TuneReportCallback()]
+    run_config = ray.train.RunConfig(name, storage_path=config["storage"], callbacks=callbacks)
+    scaling = ray.train.ScalingConfig(num_workers=2, resources_per_worker={"CPU": 0.5})
+    TorchTrainer(count_on_a_train_worker, scaling_config=scaling, run_config=run_config).fit()
+
+
+def train_tuner(**run_config):
+    space = {"storage": run_config["storage_path"]}
+    return tune.Tuner(launch_train, param_space=space, run_config=tune.RunConfig(**run_config))
+
+
+if __name__ == "__main__":
+    from tune_durable import DurableSyncConfig
+
+    work, storage_path, results_before_kill = sys.argv[1:]
+    ray.init()
+    {"ppo": ppo_tuner, "pbt": pbt_tuner, "train": train_tuner}[work](
+        name="exp",
+        storage_path=storage_path,
+        sync_config=DurableSyncConfig(auto_resume=True),
+        callbacks=[At(int(results_before_kill), lambda: os.kill(os.getpid(), signal.SIGKILL))],
+        verbose=0,
+    ).fit()

@@ -1,0 +1,238 @@
+"""Mirrors and local checkpoints, behind a real session and without Ray."""
+
+import json
+import logging
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from tune_durable import LocalCheckpoints, Mirror, TuneDurableError, open_experiment
+from tune_durable.journal import records
+from tune_durable.journal.lease import Lease
+from tune_durable.journal.moment import GARBAGE, Change, Edit
+from tune_durable.storage.location import locate
+from tune_durable.transfer.local_checkpoints import LocalFollower
+from tune_durable.transfer.mirroring import MirrorFollower
+from tune_durable.transfer.session import Batch, Session, new_meters
+
+
+class Run:
+    """One trial that keeps only its last checkpoint."""
+
+    def __init__(self, folder, *wanted, sync_period=3600, run_id="run"):
+        self.location, self.number, self.rows = locate(folder / "exp"), 0, 0
+        meters, self.followers = new_meters(), []
+        for number, each in enumerate(wanted):
+            if isinstance(each, Mirror):
+                scratch = folder / f"scratch/source {number}"
+                self.followers.append(
+                    MirrorFollower(each, self.location, scratch, 60, meters["mirror"])
+                )
+            else:
+                each = each.with_goal("score", "max")
+                self.followers.append(LocalFollower(each, self.location, 60, meters["mirror"]))
+        self.session = Session(self.location.open(), folder / "scratch", 15, meters)
+        run = records.dump(vars(records.RunRecord(run_id, {}, 0.0, "score", "max")))
+        self.session.begin(1, None, Batch(Change({records.RUN: run})), sync_period, self.followers)
+
+    def checkpoint(self, score, trial="a"):
+        self.number += 1
+        path = f"{trial}/checkpoint_{self.number:06d}"
+        for name in "one", "two":
+            self.session.store.put(f"{path}/{name}", str(score).encode())
+        sizes = dict.fromkeys(("one", "two"), len(str(score)))
+        trial_record = records.TrialRecord(trial, 0, "RUNNING", trial, {}, {"score": score}, path)
+        changed = {
+            records.TRIAL + trial: records.dump(vars(trial_record)),
+            f"{records.CHECKPOINT}{trial}/0": records.dump(
+                vars(records.CheckpointRecord(trial, path, {"score": score}, sizes))
+            ),
+        }
+        if old := self.session.writer.moment.records.get(records.TRIAL + trial):
+            changed[GARBAGE + json.loads(old)["latest_checkpoint"]] = b""
+        size = self.session.writer.moment.file_sizes.get(f"{trial}/result.json", 0)
+        edits = {f"{trial}/result.json": Edit(size, b'{"score": %r}\n' % score)}
+        self.session.submit(Batch(Change(changed, edits)))
+        self.session.flush_journal(time.monotonic() + 60)
+        return path
+
+    def settle(self):
+        deadline = time.monotonic() + 60
+        self.session.flush_view(deadline)
+        self.session.flush_followers(None)
+        self.session.flush_deletes(deadline)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.settle()
+        self.session.close()
+
+
+def checkpoints_in(folder):
+    return sorted(p.relative_to(folder).as_posix() for p in Path(folder).glob("*/checkpoint_*"))
+
+
+def test_a_mirror_is_an_experiment_and_drops_only_its_own_copies(tmp_path, bucket):
+    stranger = tmp_path / "mirror/a/checkpoint_000900"
+    stranger.mkdir(parents=True)
+    with Run(tmp_path, Mirror(tmp_path / "mirror"), Mirror(bucket.uri("copy"))) as run:
+        for score in range(60):  # Enough for the journal to be compacted under the mirror.
+            last = run.checkpoint(score)
+    for place in tmp_path / "mirror", bucket.uri("copy"):
+        assert list(open_experiment(place).results()["score"]) == list(range(60))
+    assert checkpoints_in(tmp_path / "mirror") == [last, "a/checkpoint_000900"]
+    assert [key for key in bucket.contents("copy/") if "checkpoint_" in key] == [
+        f"{last}/one",
+        f"{last}/two",
+    ]
+
+
+def test_a_mirror_copies_a_checkpoint_once(tmp_path):
+    with Run(tmp_path, Mirror(tmp_path / "mirror")) as run:
+        first = tmp_path / "mirror" / run.checkpoint(1, trial="b") / "one"
+        run.settle()
+        identity = first.stat().st_ino
+        run.checkpoint(2)
+    assert first.stat().st_ino == identity
+
+
+def test_a_busy_function_is_called_once_more_and_its_source_stands_still(tmp_path):
+    entered, leave, calls = threading.Event(), threading.Event(), []
+
+    def sync(source, target):
+        before = checkpoints_in(source)
+        entered.set()
+        leave.wait(60)
+        assert checkpoints_in(source) == before
+        calls.append((target, before, threading.current_thread()))
+
+    with Run(tmp_path, Mirror("any://thing?x=1", sync)) as run:
+        first = run.checkpoint(1)
+        assert entered.wait(60)
+        last = [run.checkpoint(score) for score in range(2, 7)][-1]
+        (tmp_path / "exp/a/checkpoint_000099").mkdir()  # An upload that is not committed.
+        leave.set()
+    assert [checkpoints for _, checkpoints, _ in calls][:2] == [[first], [last]]
+    assert len(calls) <= 3
+    assert {target for target, _, _ in calls} == {"any://thing?x=1"}
+    assert threading.main_thread() not in {thread for _, _, thread in calls}
+
+
+def test_a_mirror_runs_every_period_without_a_checkpoint(tmp_path):
+    calls = threading.Semaphore(0)
+    with Run(tmp_path, Mirror("x", lambda *_: calls.release()), sync_period=0.1):
+        assert all(calls.acquire(timeout=60) for _ in range(3))
+
+
+def test_each_placeholder_is_one_argument_whatever_it_holds(tmp_path):
+    script = tmp_path / "my script.py"
+    script.write_text(
+        f"import sys, json; json.dump(sys.argv[1:], open({str(tmp_path / 'argv')!r}, 'w'))"
+    )
+    target = "a b; $(touch hacked) {source} 'é'"
+    with Run(tmp_path, Mirror(target, f"{sys.executable} '{script}' {{source}} --to={{target}}")):
+        pass
+    source, to = json.loads((tmp_path / "argv").read_text())
+    assert (source, to) == (str(tmp_path / "scratch/source 0"), f"--to={target}")
+
+
+@pytest.mark.parametrize("sync", ["cp {target}", "cp {source} {target} && ls", "cp '{source}", 3])
+def test_a_command_that_cannot_work_is_refused(sync):
+    with pytest.raises(TuneDurableError, match=r"command|function"):
+        Mirror("x", sync)
+
+
+def test_failing_and_stuck_mirrors_harm_no_other_and_are_reported(tmp_path, caplog):
+    def broken(source, target):
+        raise OSError("no route to https://user:hunter2hunter2@host")
+
+    stuck = Mirror(
+        "stuck", f"{sys.executable} -c 'import time; time.sleep(600)' {{source}}", timeout=0.5
+    )
+    with Run(tmp_path, Mirror("broken", broken), stuck, Mirror(tmp_path / "good")) as run:
+        for score in range(3):
+            last = run.checkpoint(score)
+    assert checkpoints_in(tmp_path / "good") == checkpoints_in(tmp_path / "exp") == [last]
+    for name, cause in ("broken", "no route"), ("stuck", "limit of 0.5 s"):
+        said = [r for r in caplog.records if f"mirror to {name}" in r.getMessage()]
+        assert [record.levelno for record in said] == [logging.WARNING, logging.ERROR]
+        assert cause in said[0].getMessage()
+    assert "hunter2" not in caplog.text
+    assert run.followers[1]._process.wait(60) == -9
+
+
+def test_a_mirror_that_failed_catches_up(tmp_path):
+    outcomes = [None, OSError("away")]
+
+    def flaky(source, target):
+        if outcomes and (error := outcomes.pop()):
+            raise error
+
+    with Run(tmp_path, Mirror("x", flaky)):
+        pass
+    assert not outcomes
+
+
+def test_a_mirror_that_was_resumed_by_itself_is_left_alone(tmp_path, caplog):
+    with Run(tmp_path, Mirror(tmp_path / "mirror")) as run:
+        first = run.checkpoint(1)
+        run.settle()
+        Lease.acquire(locate(tmp_path / "mirror").open(), 15)
+        run.checkpoint(2)
+    assert checkpoints_in(tmp_path / "mirror") == [first]
+    assert "resumed by itself" in caplog.text
+
+
+def test_the_best_path_always_gives_a_whole_best_model(tmp_path):
+    folder, seen, done = tmp_path / "models", [], threading.Event()
+    (folder / "mine").mkdir(parents=True)
+
+    def serve():
+        while not done.wait(0.001):
+            if (folder / "best").is_symlink():
+                model = (folder / "best").resolve()
+                seen.append({(model / name).read_text() for name in ("one", "two")})
+
+    server = threading.Thread(target=serve)
+    server.start()
+    with Run(tmp_path, LocalCheckpoints(folder)) as run:
+        for score in 1, 3, 2, 5, 8, 4:
+            run.checkpoint(score)
+            run.settle()
+    done.set()
+    server.join()
+    scores = [int(*pair) for pair in seen]
+    assert scores == sorted(scores)
+    assert scores[-1] == 8
+    assert checkpoints_in(folder) == ["a/checkpoint_000004", "a/checkpoint_000005"]
+    assert (folder / "best.txt").read_text() == "a/checkpoint_000005"
+    assert (folder / "mine").exists()
+
+
+@pytest.mark.parametrize("keep", ["latest", "all"])
+def test_each_trials_checkpoints_follow_and_other_runs_copies_stay(tmp_path, keep):
+    with Run(tmp_path / "earlier", LocalCheckpoints(tmp_path / "models"), run_id="other") as run:
+        theirs = run.checkpoint(100, trial="z")
+    with Run(tmp_path, LocalCheckpoints(tmp_path / "models", keep)) as run:
+        best = run.checkpoint(9)
+        run.settle()
+        run.checkpoint(1)
+        run.settle()
+        wanted = [best, run.checkpoint(2), run.checkpoint(3, trial="b"), theirs]
+    assert checkpoints_in(tmp_path / "models") == wanted
+    assert (tmp_path / "models/best/one").read_text() == "9"
+
+
+def test_local_checkpoints_refuse_what_cannot_work(tmp_path):
+    with pytest.raises(TuneDurableError, match="keep must be one of"):
+        LocalCheckpoints(tmp_path, keep="newest")
+    with pytest.raises(TuneDurableError, match="needs a metric and a mode"):
+        LocalCheckpoints(tmp_path).with_goal(None, None)
+    (tmp_path / "best").mkdir()
+    with pytest.raises(TuneDurableError, match="in the way"):
+        Run(tmp_path / "storage", LocalCheckpoints(tmp_path))
