@@ -98,3 +98,21 @@ def test_a_folder_of_more_than_one_page_is_listed_and_deleted_whole(parent):
     assert sorted(entry.path for entry in store.list("wide")) == sorted(paths)
     store.delete_folder("wide")
     assert files_in(store) == {}
+
+
+@pytest.mark.parametrize("client", ["pyarrow", "s3fs"])
+def test_a_tuner_with_a_wrong_key_is_refused_with_nothing_stored(minio, client):
+    from ray import tune
+
+    import tune_durable
+
+    bucket, filesystem = minio.new_bucket(), getattr(minio, client)("a-wrong-secret-key")
+    config = tune_durable.DurableSyncConfig()
+    run_config = tune.RunConfig("exp", bucket.name, filesystem, sync_config=config)
+    try:
+        with pytest.raises(StorageError, match="Check the credentials") as refusal:
+            tune.Tuner(lambda config: None, run_config=run_config)
+    finally:
+        tune_durable.uninstall()
+    assert "a-wrong-secret-key" not in "".join(traceback.format_exception(refusal.value))
+    assert not bucket.contents()

@@ -337,7 +337,12 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         session.flush_journal(deadline)
         if self._finished and self._tuner:
             session.publish(layout.TUNER_FILE, self._tuner.plain, deadline)
-        session.flush_followers(deadline if timeout else None)
+        if self._followers:
+            session.flush_followers(deadline if timeout else None)
+            # What a follower was reading could not be deleted before.
+            session.flush_deletes(
+                deadline if timeout else time.monotonic() + self.config.sync_timeout
+            )
 
     def abandon(self) -> None:
         """Lets go without a last capture."""
