@@ -52,16 +52,22 @@ def fork(tmp_path):
     return tmp_path / "fork"
 
 
-def test_a_patched_ray_is_killed_and_resumed_with_its_constructors_untouched(start, tmp_path):
-    site = tmp_path / "site"
+@pytest.fixture(scope="module")
+def patched(tmp_path_factory):
+    """The environment of a process that imports a patched copy of the installed Ray."""
+    site = tmp_path_factory.mktemp("site")
     shutil.copytree(INSTALLED, site / "ray", copy_function=os.symlink)
     before = (INSTALLED / CONTROLLER).read_bytes()
     assert apply(site / "ray").returncode == 0
     assert (INSTALLED / CONTROLLER).read_bytes() == before
+    return {"PYTHONPATH": f"{site}{os.pathsep}{ROOT}"}
+
+
+def test_it_is_killed_and_resumed_with_its_constructors_untouched(patched, start, tmp_path):
     python = tmp_path / "python"
     python.write_text(f"#!{sys.executable}\n{WATCH_THE_DRIVER}")
     python.chmod(0o755)
-    where = {"python": python, "env": {"PYTHONPATH": f"{site}{os.pathsep}{ROOT}"}}
+    where = {"python": python, "env": patched}
     spec = {"grid": [0.1, 0.2, 0.3, 0.4], "at_once": 2, "config": {"steps": 6, "pause": 0.15}}
     job = {"kill": {"after": 14, "delay": 0.1}, "durable": {"commit_period": 0.1}}
 
@@ -76,13 +82,15 @@ def test_a_patched_ray_is_killed_and_resumed_with_its_constructors_untouched(sta
         assert "plugin: True" in driver.log
         assert "plugin: False" not in driver.log
 
-    only_opted_in = """
+
+def test_only_an_experiment_that_opts_in_is_changed(patched, tmp_path):
+    script = """
 import sys, tune_durable
 from ray.tune import Experiment
 from ray.tune.execution.tune_controller import TuneController
 
 def kinds(config):
-    experiment = Experiment("exp", "name", storage_path=sys.argv[1], sync_config=config)
+    experiment = Experiment("exp", lambda _: 0, storage_path=sys.argv[1], sync_config=config)
     assert "_storage_context_cls" not in vars(experiment)
     controller = TuneController.__new__(TuneController, storage=experiment.storage)
     print(type(controller).__name__, type(experiment.storage.syncer).__name__)
@@ -91,8 +99,8 @@ kinds(None), kinds(tune_durable.DurableSyncConfig()), kinds(None)
 tune_durable.uninstall()
 print(TuneController.plugin)
 """
-    command = [sys.executable, "-c", only_opted_in, tmp_path / "c"]
-    assert subprocess.check_output(command, env=environment(**where["env"])).splitlines() == [
+    command = [sys.executable, "-c", script, tmp_path]
+    assert subprocess.check_output(command, env=environment(**patched)).splitlines() == [
         b"TuneController _FilesystemSyncer",
         b"DurableController DurableSyncer",
         b"TuneController _FilesystemSyncer",
