@@ -50,11 +50,13 @@ def other_rows(samples):
             yield f"| {work}: capture, % of the run | {share} |"
     for work in "opening", "opening 10,000 trials":
         for name, each in samples.get(work, {}).items():
-            yield f"| {work}: {name} | {spread(each, digits=2)} s, {spread(each, 'requests', 0)} requests |"
+            cost = f"{spread(each, digits=2)} s, {spread(each, 'requests', 0)} requests"
+            yield f"| {work}: {name} | {cost} |"
     for work in "wide log", "wide log, 10 times as long":
         if ours := samples.get(work, {}).get(OURS):
             ratio = spread(ours, lambda s: s["bytes_sent"] / s["final_bytes"], 2)
-            yield f"| {work}: bytes sent over final bytes | {ratio}, of {median(ours, 'final_bytes') / 1e6:.0f} MB |"
+            final = median(ours, "final_bytes") / 1e6
+            yield f"| {work}: bytes sent over final bytes | {ratio}, of {final:.0f} MB |"
     for work, unit in ("trials", " trials"), ("histories", ""):
         for each in filter(None, [samples.get(work, {}).get(OURS_LOCAL)]):
             for size in (key for key, value in each[0].items() if isinstance(value, dict)):

@@ -67,7 +67,7 @@ def test_a_second_driver_is_refused_and_a_frozen_one_harms_nothing(here, drive, 
 
 def test_through_an_outage_the_loop_goes_on_and_workers_wait(here, bucket, tmp_path, messages):
     seconds = float(os.environ.get("SOAK_OUTAGE", 8))
-    space = {"steps": 30, "pause": seconds / 25, "every": tune.grid_search([0, 10])}
+    space = {"steps": 30, "pause": 0.3, "every": tune.grid_search([0, 3])}
     spec, during = {"grid": [0.5], "config": space, "keep": 1}, []
 
     class Watch(searches.Watcher):
@@ -247,3 +247,16 @@ def test_another_pythons_experiment_is_readable_and_its_resume_names_both(interr
     wait_until(
         lambda: not [t for t in threading.enumerate() if "tune-durable" in t.name], "threads"
     )
+
+
+def test_export_says_what_storage_has_lost_and_is_known_for_what_it_is(interrupted, tmp_path):
+    lost = tune_durable.open_experiment(interrupted).trials[0].checkpoints[0]
+    shutil.rmtree(interrupted / lost.path)
+    with pytest.raises(TuneDurableError, match="inside the experiment"):
+        export_experiment(locate(interrupted), locate(interrupted / "out"))
+
+    summary = export_experiment(locate(interrupted), locate(tmp_path / "out"))
+
+    assert "1 of their checkpoints are missing" in summary
+    with pytest.raises(TuneDurableError, match="holds an export"):
+        tune_durable.open_experiment(tmp_path / "out")

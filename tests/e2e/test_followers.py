@@ -156,3 +156,25 @@ def test_a_slow_sync_gets_one_warning_with_its_cause(
     assert item in diagnosis.item
     (warning,) = [m for m in messages if "Syncing is slow" in m]
     assert "the time went to" in warning
+
+
+def test_the_best_model_is_kept_though_it_came_and_went_between_two_commits(here, tmp_path):
+    def train(config):
+        for score in 1, 9, 2, 3:
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "score").write_text(str(score))
+                searches.api.report({"score": score}, checkpoint=searches.api.Checkpoint(folder))
+
+    tune.run(
+        train,
+        name="exp",
+        metric="score",
+        mode="max",
+        storage_path=str(tmp_path),
+        checkpoint_config=searches.api.CheckpointConfig(num_to_keep=1),
+        sync_config=DurableSyncConfig(commit_period=3600, local_checkpoints=tmp_path / "models"),
+        verbose=0,
+    )
+    assert (tmp_path / "models/best/score").read_text() == "9"
+    assert [file.read_text() for file in tmp_path.glob("exp/*/checkpoint_*/score")] == ["3"]
+    assert command_line(["verify", str(tmp_path / "exp")]) == 0

@@ -79,10 +79,16 @@ def test_trials_cut_short_by_fail_fast_resume(here, tmp_path):
 def test_a_retried_trial_logs_each_step_once_under_the_right_columns(here, tmp_path):
     config = {"every": 4, "steps": 7, "late_metric_from": 5}
     spec = failing(tmp_path, 7, once=True, failures={"max_failures": 1}, config=config)
-    tuner = searches.tuner_of(spec, tmp_path, DurableSyncConfig())
+
+    class Derive(tune.Callback):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            result["twice"] = 2 * result["step"]
+
+    tuner = searches.tuner_of(spec, tmp_path, DurableSyncConfig(), None, [Derive()])
 
     result = tuner.fit()[0]
 
+    assert list(result.metrics_dataframe["twice"]) == [2, 4, 6, 8, 10, 12, 14]
     checks.assert_each_step_once(tmp_path / "exp", trials=1, steps=7)
     folder = checks.trial_folders(tmp_path / "exp")[0]
     assert [row["step"] for row in checks.rows_of(folder, "set_aside.jsonl")] == [5, 6]

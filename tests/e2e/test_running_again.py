@@ -1,5 +1,6 @@
 """The same script, run again under the same name."""
 
+import numpy
 import pytest
 from ray import tune
 
@@ -103,3 +104,29 @@ def test_plain_rays_experiment_is_adopted_with_its_files(here, drive, tmp_path, 
     assert checks.rows_of(finished) == rows
     assert checks.files_of(tmp_path / "new/exp").keys() >= {n for n in before if "tmp" not in n}
     assert len(tune_durable.open_experiment(tmp_path / "new/exp").results()) == 18
+
+
+def test_a_path_can_move_back_and_numpy_values_count_as_values(here, tmp_path):
+    def spec(mount, rate=0.1, sizes=(16,)):
+        size = tune.grid_search(list(numpy.array(sizes)))
+        config = {"data": mount, "rate": numpy.float32(rate), "size": size, "steps": 3}
+        return {**TWO, "config": config}
+
+    for mount in "/mnt/a", "/mnt/b":
+        searches.run_until(2, spec(mount), tmp_path, DurableSyncConfig(auto_resume=True))
+    with pytest.raises(TuneDurableError, match="the grid of 'size'"):
+        again(spec("/mnt/b", sizes=[512]), tmp_path)
+
+    last = again(spec("/mnt/a", rate=0.5), tmp_path)[1].metrics["config"]
+
+    assert (last["data"], last["rate"], last["size"]) == ("/mnt/a", numpy.float32(0.1), 16)
+
+
+def test_a_folder_that_only_looks_like_a_checkpoint_is_kept(here, tmp_path):
+    spec = {"grid": [0.5], "config": {"steps": 1}}
+    again(spec, tmp_path)
+    mine = checks.write_files(
+        {"model": b"x"}, checks.trial_folders(tmp_path / "exp")[0] / "checkpoint_000007"
+    )
+    again(spec, tmp_path)
+    assert checks.files_of(mine) == {"model": b"x"}

@@ -24,14 +24,20 @@ import ray.tune
 from tune_durable.tune import compat
 
 def snapshot():
-    owners = [m for name, m in list(sys.modules.items()) if name.startswith(("ray.tune", "ray.train", "ray.air"))]
-    owners += [c for m in list(owners) for c in vars(m).values() if inspect.isclass(c)]
-    return {(id(owner), name): value for owner in owners for name, value in vars(owner).items()}
+    ours = ("ray.tune", "ray.train", "ray.air")
+    owners = [module for name, module in list(sys.modules.items()) if name.startswith(ours)]
+    owners += [each for m in list(owners) for each in vars(m).values() if inspect.isclass(each)]
+    return {id(owner): (owner, dict(vars(owner))) for owner in owners}
 
 def changed(before):
-    now = snapshot()
-    ours = [key for key in now.keys() - before.keys() if key[1] != "__slotnames__" and not inspect.ismodule(now[key])]
-    return [key[1] for key in before if now.get(key, before) is not before[key]] + [k[1] for k in ours if k[0] in {b[0] for b in before}]
+    # An import adds a module to its package, and a copy adds __slotnames__ to its class.
+    return [
+        name
+        for owner, old in before.values()
+        for name in {*old, *vars(owner)} - {"__slotnames__"}
+        if old.get(name, old) is not (new := vars(owner).get(name, old))
+        and (name in old or not inspect.ismodule(new))
+    ]
 
 before = snapshot()
 for name in tune_durable.__all__:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import sys
 import threading
 import time
@@ -236,3 +237,79 @@ def test_local_checkpoints_refuse_what_cannot_work(tmp_path):
     (tmp_path / "best").mkdir()
     with pytest.raises(TuneDurableError, match="in the way"):
         Run(tmp_path / "storage", LocalCheckpoints(tmp_path))
+
+
+def test_damage_in_the_main_storage_does_not_reach_the_mirror(tmp_path, caplog):
+    with Run(tmp_path, Mirror(tmp_path / "mirror")) as run:
+        path = run.checkpoint(12345)
+        run.settle()
+        (tmp_path / "exp" / path / "one").write_text("1")
+        other = run.checkpoint(1, trial="b")
+    assert (tmp_path / "mirror" / path / "one").read_text() == "12345"
+    assert checkpoints_in(tmp_path / "mirror") == [path, other]
+    assert f"{path} is damaged" in caplog.text
+
+
+def test_a_mirror_leaves_plain_rays_experiment_alone(tmp_path, caplog):
+    (tmp_path / "mirror").mkdir()
+    (tmp_path / "mirror/experiment_state-2026-01-01_00-00-00.json").touch()
+    with Run(tmp_path, Mirror(tmp_path / "mirror")) as run:
+        run.checkpoint(1)
+    assert len(list((tmp_path / "mirror").iterdir())) == 1
+    assert "holds another experiment" in caplog.text
+    for target in tmp_path, tmp_path / "exp/inside":
+        with pytest.raises(TuneDurableError, match="a folder of its own"):
+            Run(tmp_path, Mirror(target))
+
+
+def test_an_emptied_mirror_is_filled_again(tmp_path):
+    with Run(tmp_path, Mirror(tmp_path / "mirror")) as run:
+        path = run.checkpoint(1)
+        run.settle()
+        for child in (tmp_path / "mirror").iterdir():
+            shutil.rmtree(child)
+    assert checkpoints_in(tmp_path / "mirror") == [path]
+
+
+def test_a_command_may_leave_a_child_behind(tmp_path, caplog):
+    with Run(tmp_path, Mirror("x", "sh -c 'sleep 8 &' {source}", timeout=4)) as run:
+        run.checkpoint(1)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    "target", ["https://hunter2@host/x", ":sftp,pass=hunter2:x", "x?id=hunter2"]
+)
+def test_a_key_in_another_tools_target_is_not_shown(target):
+    assert "hunter2" not in repr(Mirror(target, print))
+
+
+def test_one_bad_checkpoint_holds_up_no_other_local_copy(tmp_path, caplog):
+    (tmp_path / "models/a/checkpoint_000001").mkdir(parents=True)
+    with Run(tmp_path, LocalCheckpoints(tmp_path / "models", "all")) as run:
+        run.checkpoint(1)
+        good = run.checkpoint(2, trial="b")
+    assert (tmp_path / "models/best").resolve() == tmp_path / "models" / good
+    assert "holds something else" in caplog.text
+
+
+def test_a_mirror_onto_the_experiment_under_another_name_does_nothing(tmp_path, caplog):
+    (tmp_path / "exp").mkdir()
+    (tmp_path / "alias").symlink_to(tmp_path / "exp")
+    with Run(tmp_path, Mirror(tmp_path / "alias")) as run:
+        for score in range(5):
+            run.checkpoint(score)
+    assert run.session.meters["mirror"].read().bytes == 0
+    assert [record.getMessage().partition(" is ")[2] for record in caplog.records] == [
+        "where the experiment itself lies, so it is not run."
+    ]
+
+
+@pytest.mark.parametrize(("run_id", "follows"), [("run", True), ("another", False)])
+def test_a_mirror_follows_an_experiment_that_was_recovered_from_it(tmp_path, run_id, follows):
+    with Run(tmp_path / "lost", Mirror(tmp_path / "mirror")) as run:
+        run.checkpoint(1)
+    shutil.copytree(tmp_path / "mirror", tmp_path / "recovered/exp")
+    with Run(tmp_path / "recovered", Mirror(tmp_path / "mirror"), run_id=run_id) as run:
+        new = run.checkpoint(2, trial="b")
+    assert (new in checkpoints_in(tmp_path / "mirror")) == follows

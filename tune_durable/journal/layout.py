@@ -75,6 +75,11 @@ def no_experiment(store: Store) -> NoExperimentError:
             f"{store.label} holds an experiment of plain Ray, which has no journal. Read it with "
             "ray.tune.ExperimentAnalysis, or resume it after tune_durable.install() to adopt it."
         )
+    elif state_files(entries) and ROOT not in names:
+        return NoExperimentError(
+            f"{store.label} holds an export, in plain Ray's layout and with no journal. Read it "
+            "with ray.tune.ExperimentAnalysis, or resume it with Tuner.restore."
+        )
     elif names & {ROOT, TUNER_FILE}:
         found = "One was set up there, but has not stored anything yet: start it."
     elif RESULT_FILE in names:

@@ -21,6 +21,8 @@ Parsed = TypeVar("Parsed")
 RUN = "run"
 FIGURES = "figures"
 SCHEDULER_CHECKPOINTS = "scheduler-checkpoints"
+#: The best checkpoint so far. It outlives `num_to_keep` while a local copy of it is wanted.
+BEST_CHECKPOINT = "best-checkpoint"
 TRIAL = "trial/"
 CHECKPOINT = "checkpoint/"
 #: A checkpoint that its trial has let go, and that something else still refers to.
@@ -70,6 +72,12 @@ def _parse(key: str, data: bytes, build: Callable[[Any], Parsed]) -> Parsed:
             return build(frame.parse_json(data))
     except DamagedJournalError as error:
         raise DamagedJournalError(f"The record {key!r} is damaged: {error}.") from None
+
+
+def checkpoint_index(path: str | None) -> int:
+    """-1 for a name that Tune did not number."""
+    match = CHECKPOINT_PATH.match(path or "")
+    return int(match["index"]) if match else -1
 
 
 def check_checkpoint_path(path: str) -> str:
@@ -169,6 +177,11 @@ def read_checkpoints(moment: Moment) -> dict[str, CheckpointRecord]:
     }
 
 
+def read_best_checkpoint(moment: Moment) -> CheckpointRecord | None:
+    data = moment.records.get(BEST_CHECKPOINT)
+    return _parse(BEST_CHECKPOINT, data, _build_checkpoint) if data else None
+
+
 def read_trials(moment: Moment) -> list[TrialRecord]:
     parsed = (_parse(TRIAL + key, data, _build_trial) for key, data in moment.under(TRIAL).items())
     trials = {trial.id: trial for trial in parsed}
@@ -190,6 +203,8 @@ def read_scheduler_checkpoints(moment: Moment) -> set[str]:
 def referenced_checkpoints(moment: Moment, trials: Iterable[TrialRecord]) -> set[str]:
     """Every checkpoint that a resume from `moment` may need."""
     paths = read_scheduler_checkpoints(moment)
+    if best := read_best_checkpoint(moment):
+        paths.add(best.path)
     for trial in trials:
         paths.update(checkpoint.path for checkpoint in trial.checkpoints)
         paths.update(filter(None, [trial.latest_checkpoint]))

@@ -39,6 +39,10 @@ class Health:
         self._waiting = 0
         self._away_since: float | None = None
 
+    @property
+    def is_away(self) -> bool:
+        return self._away_since is not None
+
     def begin_outage(self, label: str, since: float) -> None:
         with self._lock:
             self._waiting += 1

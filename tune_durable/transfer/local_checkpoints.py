@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 import os
-import time
+import secrets
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,12 @@ from tune_durable.journal.records import CheckpointRecord
 from tune_durable.storage import local_files
 from tune_durable.storage.location import Location
 from tune_durable.storage.retry import RetryingStore
-from tune_durable.transfer.folders import download_folder
+from tune_durable.transfer.folders import download_folder, list_inside, missing_files, scan_local
 
 logger = logging.getLogger(__name__)
 
 BEST_LINK, BEST_POINTER = "best", "best.txt"
 _LEDGER = ".tune_durable.json"
-_INCOMING = f"{local_files.TEMPORARY_PREFIX}incoming"
 
 
 @dataclass(frozen=True)
@@ -75,6 +74,8 @@ class LocalFollower:
             Path(experiment.path).resolve()
         ):
             raise OptionError(f"{self.label} lies inside the experiment. Give it a folder outside.")
+        # Another driver may share the folder.
+        self._in_transit = self._folder / f"{local_files.TEMPORARY_PREFIX}{secrets.token_hex(6)}"
         link = self._folder / BEST_LINK
         if link.exists() and not link.is_symlink():
             raise OptionError(f"{link} is in the way of the link to the best checkpoint. Move it.")
@@ -94,10 +95,12 @@ class LocalFollower:
             self._follow(source, moment)
 
     def _follow(self, source: RetryingStore, moment: Moment) -> None:
-        ledger = self._ledger
+        ledger, goal = self._ledger, [self._wanted.metric, self._wanted.mode]
         if ledger["run"] != (run := records.read_run(moment).id):
             # Another experiment's copies are not ours to remove, nor is its best ours to beat.
             ledger.update(run=run, copies=[], best=[])
+        if ledger.get("goal") != goal:
+            ledger.update(goal=goal, best=[])
         trials = records.read_trials(moment)
         kept = [checkpoint for trial in trials for checkpoint in trial.checkpoints]
         wanted = {
@@ -105,18 +108,33 @@ class LocalFollower:
             "latest": [trial.checkpoints[-1] for trial in trials if trial.checkpoints],
             "all": kept,
         }[self._wanted.keep]
-        if better := self._better_than_best(kept):
-            self._fetch(source, better[0])
+        better = self._better_than_best(
+            [*filter(None, [records.read_best_checkpoint(moment)]), *kept]
+        )
+        problems: list[TuneDurableError] = []
+
+        def fetch(checkpoint: CheckpointRecord) -> bool:
+            try:
+                self._fetch(source, checkpoint)
+            except TuneDurableError as error:  # One bad checkpoint must not hold up the rest.
+                problems.append(error)
+                return False
+            return True
+
+        if better and fetch(better[0]):
             # The previous best stays, since a server may still be loading it.
             ledger["best"] = [[better[0].path, better[1]], *ledger["best"][:1]]
             self._save_ledger()
         if ledger["best"]:
             self._point_to(ledger["best"][0][0])
         for checkpoint in wanted:
-            self._fetch(source, checkpoint)
+            fetch(checkpoint)
         needed = {checkpoint.path for checkpoint in wanted} | {path for path, _ in ledger["best"]}
         for path in set(ledger["copies"]) - needed:
-            self._remove(path)
+            if (self._folder / path).resolve() != (self._folder / BEST_LINK).resolve():
+                self._remove(path)
+        if problems:
+            raise problems[0]
 
     def _better_than_best(
         self, kept: list[CheckpointRecord]
@@ -137,11 +155,17 @@ class LocalFollower:
         target = self._folder / checkpoint.path
         if checkpoint.path not in self._ledger["copies"]:
             if target.exists():
-                raise TuneDurableError(f"{target} exists and was not made by this run: move it")
+                # An export, or plain Ray, has given the same trials another run.
+                stored = {
+                    e.path: e.size for e in list_inside(source, checkpoint.path) if not e.is_folder
+                }
+                if missing_files(scan_local(target), stored):
+                    raise TuneDurableError(f"{target} holds something else: move it away")
+                return
             self._ledger["copies"].append(checkpoint.path)
             self._save_ledger()
         if not target.exists():
-            incoming = self._folder / _INCOMING
+            incoming = self._in_transit
             local_files.remove_folder(incoming)
             download_folder(source, checkpoint.path, incoming, checkpoint.files)
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -150,7 +174,7 @@ class LocalFollower:
     def _remove(self, path: str) -> None:
         target, outgoing = (
             self._folder / records.check_checkpoint_path(path),
-            self._folder / _INCOMING,
+            self._in_transit,
         )
         local_files.remove_folder(outgoing)
         if target.exists():  # Renamed first, so that nobody finds half of it.
@@ -163,9 +187,10 @@ class LocalFollower:
 
     def _point_to(self, path: str) -> None:
         pointer = self._folder / BEST_POINTER
-        if pointer.exists() and pointer.read_bytes() == path.encode():
+        is_linked = os.name == "nt" or (self._folder / BEST_LINK).is_symlink()
+        if is_linked and pointer.exists() and pointer.read_bytes() == path.encode():
             return
-        link = self._folder / f"{local_files.TEMPORARY_PREFIX}{time.monotonic_ns()}"
+        link = self._folder / f"{local_files.TEMPORARY_PREFIX}{secrets.token_hex(6)}"
         try:
             link.symlink_to(Path(path), target_is_directory=True)
             os.replace(link, self._folder / BEST_LINK)

@@ -1,5 +1,6 @@
 """The `Mirror` option: a second place that follows the experiment."""
 
+import inspect
 import os
 import re
 import shlex
@@ -13,6 +14,7 @@ from tune_durable.errors import OptionError
 from tune_durable.storage.credentials import holds_credentials, redact
 
 _PLACEHOLDER = re.compile(r"\{(source|target)\}")
+_SETTINGS = re.compile(r"(?<=://)[^/]*(?=@)|(?<==)[^,&;\s]+")
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1"}
 
 
@@ -43,6 +45,8 @@ class Mirror:
             raise OptionError("A mirror with `sync` does its own copying: drop storage_filesystem.")
         if isinstance(self.sync, str):
             self.command("")
+        elif inspect.iscoroutinefunction(self.sync):
+            raise OptionError("A mirror's function is not awaited: wrap it in asyncio.run.")
         elif self.sync is not None and not callable(self.sync):
             raise OptionError(
                 "A mirror's `sync` must be a function of (source, target) or a command; "
@@ -57,7 +61,9 @@ class Mirror:
 
     @property
     def label(self) -> str:
-        return redact(os.fspath(self.target))
+        text = os.fspath(self.target)
+        # Another tool's target has a syntax of its own, in which any setting may be a key.
+        return redact(_SETTINGS.sub("***", text) if self.sync else text)
 
     @property
     def may_hold_credentials(self) -> bool:

@@ -1,8 +1,10 @@
 """Runs one mirror: off the control loop, never twice at once, within a time limit."""
 
+import logging
 import os
 import signal
 import subprocess
+import tempfile
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,9 +17,16 @@ from tune_durable.storage.credentials import redact
 from tune_durable.storage.location import Location, locate
 from tune_durable.storage.retry import Health, RetryingStore
 from tune_durable.transfer.mirror import Mirror
-from tune_durable.transfer.replica import Replica
+from tune_durable.transfer.replica import Replica, SamePlaceError
+
+logger = logging.getLogger(__name__)
 
 _QUOTED_OUTPUT = 400
+
+
+def _real_path(place: Location) -> str:
+    is_local = place.filesystem.type_name == "local"
+    return Path(place.path).resolve().as_posix() if is_local else place.path
 
 
 class MirrorFollower:
@@ -30,18 +39,25 @@ class MirrorFollower:
         self._mirror, self._source_folder, self._meter = mirror, scratch, meter
         own = mirror.sync is None
         target = locate(mirror.target, mirror.storage_filesystem) if own else locate(scratch)
-        same_store = own and target.filesystem.equals(experiment.filesystem)
-        #: True after a resume from the mirror, with the options that were stored in it.
-        self.is_the_experiment = same_store and target.path == experiment.path
-        if same_store and target.path.startswith(f"{experiment.path}/"):
-            raise OptionError(f"{mirror!r} lies inside the experiment. Give it a place outside.")
         self._target = replace(target.open(), meter=meter)
+        outer, inner = sorted([_real_path(target), _real_path(experiment)], key=len)
+        if (
+            own
+            and target.filesystem.equals(experiment.filesystem)
+            and inner.startswith(f"{outer}/")
+        ):
+            raise OptionError(
+                f"{mirror!r} lies inside the experiment, or above it. Give it a folder of its own."
+            )
+        self._is_the_experiment = False
         self._replica = Replica()
         self._round: threading.Thread | None = None
         self._health = Health()
         self._process: subprocess.Popen[bytes] | None = None
 
     def follow(self, source: RetryingStore, moment: Moment) -> None:
+        if self._is_the_experiment:
+            return
         if self._round and self._round.is_alive():
             raise TuneDurableError("its last round, which ran out of time, has still not ended")
         errors: list[BaseException] = []
@@ -53,6 +69,11 @@ class MirrorFollower:
                 self._replica.update(next(stores), next(stores), moment)
                 if self._mirror.sync is not None and not health.abandoned:
                     self._call_user(self._mirror.sync)
+            except SamePlaceError:
+                self._is_the_experiment = True
+                logger.warning(
+                    "%r is where the experiment itself lies, so it is not run.", self._mirror
+                )
             except BaseException as error:
                 errors.append(error)
 
@@ -65,7 +86,7 @@ class MirrorFollower:
             raise TuneDurableError(f"it took longer than its limit of {self.timeout:g} s")
         if errors:
             known = isinstance(errors[0], TuneDurableError)
-            raise TuneDurableError(redact(str(errors[0]) if known else repr(errors[0])))
+            raise TuneDurableError(self._safe(str(errors[0]) if known else repr(errors[0])))
 
     def cancel(self) -> None:
         """Ends copying and commands. A user's function cannot be interrupted, and runs on."""
@@ -81,14 +102,20 @@ class MirrorFollower:
             sync(str(self._source_folder), self._mirror.target)
             return
         command = self._mirror.command(str(self._source_folder))
-        self._process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        output = " ".join(self._process.communicate()[0].decode(errors="replace").split())
-        if status := self._process.returncode:
-            tail = redact(output)[-_QUOTED_OUTPUT:]
-            raise TuneDurableError(f"{command[0]} exited with status {status}: {tail!r}")
+        # A pipe would stay open for as long as any child of the command, such as an ssh master.
+        with tempfile.TemporaryFile() as output:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+            if status := self._process.wait():
+                output.seek(max(output.seek(0, os.SEEK_END) - 10 * _QUOTED_OUTPUT, 0))
+                said = " ".join(output.read().decode(errors="replace").split())
+                tail = self._safe(said)[-_QUOTED_OUTPUT:]
+                raise TuneDurableError(f"{command[0]} exited with status {status}: {tail!r}")
+
+    def _safe(self, text: str) -> str:
+        return redact(text.replace(os.fspath(self._mirror.target), self._mirror.label))

@@ -210,6 +210,8 @@ class Session:
                 local_files.write_file(rescue_folder / name.path, data)
         except (OSError, TuneDurableError) as error:
             return FlushError(f"{problem} No local copy could be kept ({error}); resume it.")
+        if self._followers:
+            problem += " Mirrors and local checkpoints are out of date too."
         if not unsent:
             return FlushError(
                 f"{problem} Nothing is lost, as the journal is complete: resume the experiment, or "
@@ -303,7 +305,7 @@ class Session:
         def complain(error: Exception) -> None:
             if isinstance(error, LeaseLostError):
                 self._fail(error)
-            elif subject not in self._complaints:
+            elif subject not in self._complaints and not self.store.health.is_away:
                 self._complaints.add(subject)
                 problem = redact(str(error)).rstrip(".")
                 logger.warning("%s failed, and will be tried again: %s.", subject, problem)

@@ -19,6 +19,7 @@ from tune_durable.storage.credentials import redact
 from tune_durable.threads import parallel_map
 from tune_durable.transfer.staging import is_log
 from tune_durable.tune import compat, logs
+from tune_durable.tune.checkpoints import pass_stored
 from tune_durable.tune.pickling import Binding
 from tune_durable.tune.progress import Mark
 from tune_durable.tune.resume import Resumption
@@ -53,7 +54,7 @@ def adopt(resumption: Resumption, state_file: str, scratch: Path) -> None:
     loaded = [capture.book.add(trial) for trial in trials]
     for tracked in loaded:
         _take_stock(tracked, by_folder.get(tracked.trial.relative_logdir, {}), resumption)
-        inventory.pass_checkpoints(tracked.trial)
+        pass_stored(tracked.trial, inventory)
     logger.info("Adopting the experiment that plain Ray stored in %s.", state_file)
     resumption.enlist(loaded, manifests={})
 

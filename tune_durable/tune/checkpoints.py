@@ -7,6 +7,7 @@ from typing import Any
 
 from tune_durable.journal import records
 from tune_durable.journal.moment import GARBAGE, Moment
+from tune_durable.transfer.inventory import Inventory
 from tune_durable.tune import compat
 
 #: Set while Tune registers a durable trial's checkpoint: it takes over what Tune would delete.
@@ -19,9 +20,13 @@ def delete_or_release(original: Callable[..., None], fs: Any, fs_path: str) -> N
         original(fs=fs, fs_path=fs_path)
 
 
-def index_of(path: str | None) -> int:
-    match = records.CHECKPOINT_PATH.match(path or "")
-    return int(match["index"]) if match else -1
+def pass_stored(trial: Any, inventory: Inventory) -> list[str]:
+    """Moves the trial's numbering past all stored checkpoints; returns those passed."""
+    counted = trial.storage.current_checkpoint_index
+    stored = inventory.checkpoints_of(trial.relative_logdir)
+    beyond = [path for path in stored if records.checkpoint_index(path) > counted]
+    trial.storage.current_checkpoint_index = max([counted, *map(records.checkpoint_index, beyond)])
+    return beyond
 
 
 class References:
@@ -33,6 +38,18 @@ class References:
         self._stored = set(base.under(records.RELEASED)) if base else set()
         self._released = set(self._stored)
         self._skipped: set[str] = set()
+        self._stored_best = self._best = records.read_best_checkpoint(base) if base else None
+        self._goal: tuple[str, str] | None = None
+
+    def keep_best(self, metric: str | None, mode: str | None) -> None:
+        """Holds on to the best checkpoint so far, which could come and go between two commits."""
+        self._goal = (metric, mode) if metric and mode else None
+        self._best = self._best if self._goal else None
+
+    def offer(self, checkpoint: records.CheckpointRecord) -> None:
+        if self._goal:
+            rivals = filter(None, [self._best, checkpoint])
+            self._best = records.best_of(rivals, lambda each: each.metrics, *self._goal)
 
     def add(self, path: str | None) -> None:
         if path:
@@ -48,13 +65,20 @@ class References:
         """It is deleted once nothing refers to it."""
         self._released.add(path)
 
-    def skip_numbers(self, storage: Any, count: int) -> None:
+    def sweep(self, trial: Any, path: str) -> None:
+        """Releases what may be an uncommitted upload of this trial's."""
+        # A trial that reports no checkpoints may sync artifacts under the same names.
+        if trial.checkpoint or not trial.storage.sync_config.sync_artifacts:
+            self._skipped.add(path)
+            self.release(path)
+
+    def skip_numbers(self, trial: Any, count: int) -> None:
         """Gives up a trial's next numbers: a worker that we lost sight of may be using them."""
+        storage = trial.storage
         for _ in range(count):
             storage.current_checkpoint_index += 1
             name = compat.StorageContext._make_checkpoint_dir_name(storage.current_checkpoint_index)
-            self._skipped.add(f"{storage.trial_dir_name}/{name}")
-            self.release(f"{storage.trial_dir_name}/{name}")
+            self.sweep(trial, f"{storage.trial_dir_name}/{name}")
 
     def release_skipped_again(self) -> None:
         """For the end of a run: an upload may have landed after its folder was swept."""
@@ -67,7 +91,13 @@ class References:
         if of_scheduler is not None and (paths := set(of_scheduler)) != self._of_scheduler:
             self._of_scheduler = paths
             changed[records.SCHEDULER_CHECKPOINTS] = records.dump(sorted(paths))
-        garbage = {p for p in self._released if p not in self._counts} - self._of_scheduler
+        if self._best is not self._stored_best:
+            self._stored_best = self._best
+            changed[records.BEST_CHECKPOINT] = (
+                records.dump(vars(self._best)) if self._best else None
+            )
+        held = self._of_scheduler | ({self._best.path} if self._best else set())
+        garbage = {path for path in self._released if path not in self._counts} - held
         self._released -= garbage
         changed.update({GARBAGE + path: b"" for path in garbage})
         changed.update({records.RELEASED + path: None for path in self._stored - self._released})

@@ -69,7 +69,14 @@ SEAMS = {
     "ray.air.execution._internal.actor_manager": {"": "random"},
 }
 #: Variables of `tune.run` that the controller is not given.
-_RUN_VARIABLES = ("run_or_experiment", "experiments", "name", "mode", "resume")
+_RUN_VARIABLES = (
+    "placeholder_resolvers",
+    "run_or_experiment",
+    "experiments",
+    "name",
+    "mode",
+    "resume",
+)
 
 
 def missing_seams() -> Iterator[str]:

@@ -2,29 +2,34 @@
 
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tune_durable.errors import OptionError
+from tune_durable.errors import OptionError, StorageError
 from tune_durable.experiment import require_moment
 from tune_durable.journal import layout, records
 from tune_durable.journal.lease import BEATS_PER_TIMEOUT, Lease
 from tune_durable.journal.moment import Moment
-from tune_durable.journal.reader import read_files, read_moment
-from tune_durable.storage.base import Store
+from tune_durable.journal.reader import VanishedError, read_files, read_moment
+from tune_durable.storage.base import Entry, Store
 from tune_durable.storage.location import Location
 from tune_durable.threads import Job, parallel_map
 from tune_durable.transfer.folders import copy_file, empty_folders
+from tune_durable.transfer.inventory import Inventory
 from tune_durable.transfer.staging import is_log
 from tune_durable.tune import compat, loading, parts
+from tune_durable.tune.checkpoints import pass_stored
 from tune_durable.tune.config import DurableSyncConfig
 from tune_durable.tune.context import DurableStorage
 from tune_durable.tune.pickling import Binding
-from tune_durable.tune.resume import Inventory, fall_back_if_gone
+from tune_durable.tune.resume import fall_back_if_gone
 from tune_durable.tune.searcher import stored_view_files
 from tune_durable.tune.state_file import StateFile
 from tune_durable.tune.trials import Tracked, load_trials
 from tune_durable.tune.tuner import TunerState
+
+_MOST_TRIES = 5
 
 
 def export_experiment(
@@ -45,8 +50,12 @@ def export_experiment(
     if destination:
         if destination.open().list():
             raise OptionError(f"{destination.open().label} is not empty. Export to a new folder.")
+        if destination.open().label.startswith(f"{store.label}/"):
+            raise OptionError(
+                f"{destination.open().label} lies inside the experiment. Export to a folder outside."
+            )
         destination.open().check_root()
-        return _export(store, moment, destination, epoch=moment.head.driver.epoch)
+        return _export_copy(store, moment, destination, before_damage)
     newest = None if before_damage else read_moment(store)
     if not newest or newest.head.run != moment.head.run:
         raise OptionError(
@@ -68,6 +77,35 @@ def export_experiment(
     return summary
 
 
+def _export_copy(source: Store, moment: Moment, place: Location, before_damage: bool) -> str:
+    """A live driver may delete what is being copied; then the next moment is tried."""
+    target = place.open()
+    for _ in range(_MOST_TRIES):
+        problem: Exception | None = None
+        try:
+            summary = _export(source, moment, place, moment.head.driver.epoch)
+            exported = Inventory(target.list("", recursive=True))
+            kept = records.read_checkpoints(moment).values()
+            lost = sum(not exported.is_whole(each.path, each.files) for each in kept)
+            if not lost:
+                return summary
+        except (FileNotFoundError, VanishedError) as error:
+            problem = error
+        newer = require_moment(source, moment.head.run, before_damage)
+        if newer.head == moment.head and not problem:
+            return f"{summary} {lost} of their checkpoints are missing or incomplete in storage."
+        # The folder was empty before, so all in it is ours.
+        for entry in target.list():
+            target.delete_folder(entry.path) if entry.is_folder else target.delete([entry.path])
+        if newer.head == moment.head and problem:
+            raise problem
+        moment = newer
+    raise StorageError(
+        f"{source.label} releases checkpoints faster than they can be copied. Export it once its "
+        "driver has stopped."
+    )
+
+
 def _export(
     source: Store, moment: Moment, place: Location, epoch: int, lease: Lease | None = None
 ) -> str:
@@ -81,7 +119,8 @@ def _export(
     with loading.explained(moment, binding, source.label):
         loaded = load_trials(moment, binding, stub=True)
         for tracked in loaded:
-            fall_back_if_gone(tracked, inventory, manifests)
+            if tracked.trial.status != "TERMINATED":
+                fall_back_if_gone(tracked, inventory, manifests)
             _ready_for_plain_ray(tracked, inventory, files)
         state_files = _state_files(moment, binding, loaded, session)
         if tuner := TunerState.of_moment(moment, place):
@@ -105,7 +144,7 @@ def _ready_for_plain_ray(tracked: Tracked, inventory: Inventory, files: dict[str
     """Plain Ray would reuse checkpoint numbers, and repeat the rows past the checkpoint."""
     trial = tracked.trial
     trial.stub = False
-    inventory.pass_checkpoints(trial)
+    pass_stored(trial, inventory)
     if trial.is_finished():
         return
     folder = trial.relative_logdir
@@ -142,7 +181,7 @@ def _state_files(
 def _copy_unjournaled(
     source: Store,
     target: Store,
-    listing: Any,
+    listing: Sequence[Entry],
     loaded: list[Tracked],
     binding: Binding,
     files: dict[str, bytes],

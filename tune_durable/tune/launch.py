@@ -20,6 +20,7 @@ class Launch:
     #: `resume="AUTO"`. A controller that is driven by hand has always behaved so, too.
     may_start_fresh: bool = True
     tuner: Any = None
+    resolvers: Any = None
 
     @classmethod
     def find(cls, storage: Any) -> "Launch":
@@ -34,12 +35,13 @@ class Launch:
             bool(variables["name"]) or variables["run_or_experiment"] is variables["experiments"],
             str(variables["resume"]).upper().startswith("AUTO"),
             compat.calling_tuner(frame),
+            variables["placeholder_resolvers"],
         )
 
     @property
     def space(self) -> space.Space | None:
         only = len(self.experiments) == 1
-        return space.describe(self.experiments[0].spec["config"]) if only else None
+        return space.describe(self.experiments[0].spec["config"], self.resolvers) if only else None
 
 
 @dataclass

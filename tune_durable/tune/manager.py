@@ -11,13 +11,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tune_durable.errors import LeaseLostError, TuneDurableError
+from tune_durable.errors import LeaseLostError, OptionError, TuneDurableError
 from tune_durable.figures import Diagnosis, PhaseFigures, diagnose
 from tune_durable.journal import layout, records
 from tune_durable.journal.moment import Change
 from tune_durable.journal.names import ROOT
 from tune_durable.threads import parallel_map
-from tune_durable.transfer.local_checkpoints import LocalFollower
+from tune_durable.transfer.local_checkpoints import LocalCheckpoints, LocalFollower
+from tune_durable.transfer.mirror import Mirror
 from tune_durable.transfer.mirroring import MirrorFollower
 from tune_durable.transfer.session import Batch, Follower, Session, new_meters
 from tune_durable.tune import compat, config, loading, parts, space
@@ -87,6 +88,9 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
             self.capture = Capture(
                 controller, binding, opening.moment, self._scratch, self.meters["capture"]
             )
+            local = self.config.local_checkpoints
+            goal = local.with_goal(*self._goal()) if local else None
+            self.capture.references.keep_best(*((goal.metric, goal.mode) if goal else (None, None)))
             storage.on_change = self.capture.book.mark_dirty
             self._load(opening, resume_config)
         except BaseException:
@@ -102,18 +106,25 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         )
         config.warn_of_lost_mirrors(self.config)
         followers: list[Follower] = []
-        for number, mirror in enumerate(self.config.mirrors):
-            follower = MirrorFollower(
-                mirror, location, self._scratch / f"mirror-{number}", timeout, meter
-            )
-            if follower.is_the_experiment:
-                logger.warning("%r is where the experiment itself lies, so it is not run.", mirror)
-            else:
-                followers.append(follower)
-        if wanted := self.config.local_checkpoints:
-            followers.append(
-                LocalFollower(wanted.with_goal(*self._goal()), location, timeout, meter)
-            )
+        wanted = [*self.config.mirrors, *filter(None, [self.config.local_checkpoints])]
+        for number, each in enumerate(wanted):
+            try:
+                if isinstance(each, Mirror):
+                    scratch = self._scratch / f"mirror-{number}"
+                    followers.append(MirrorFollower(each, location, scratch, timeout, meter))
+                elif isinstance(each, LocalCheckpoints):
+                    followers.append(
+                        LocalFollower(each.with_goal(*self._goal()), location, timeout, meter)
+                    )
+            except OptionError as error:
+                if self.config._lost_mirrors is None:
+                    raise
+                # It was stored on another machine, and nobody has asked for it on this one.
+                logger.warning(
+                    "A stored option is left out: %s To give other options, use "
+                    "tune_durable.install(DurableSyncConfig(...)).",
+                    error,
+                )
         return followers
 
     def _goal(self) -> tuple[str | None, str | None]:
@@ -144,7 +155,9 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         if not opening.continues:
             return
         if spaces := opening.spaces_to_compare(capture.binding, launch):
-            capture.moved_paths = space.moved_paths(*spaces)
+            stored = opening.moment.records[parts.CONTROLLER] if opening.moment else None
+            earlier = capture.binding.loads(stored)["moved_paths"] if stored else {}
+            capture.moved_paths = space.overrides(*spaces, earlier)
         self.resumption = Resumption(controller, capture, self.session.store, resume_config)
         if opening.moment:
             with loading.explained(opening.moment, capture.binding):
@@ -339,10 +352,13 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
             session.publish(layout.TUNER_FILE, self._tuner.plain, deadline)
         if self._followers:
             session.flush_followers(deadline if timeout else None)
-            # What a follower was reading could not be deleted before.
-            session.flush_deletes(
-                deadline if timeout else time.monotonic() + self.config.sync_timeout
-            )
+            # What a follower was reading, or had yet to copy, could not be deleted before.
+            deadline = deadline if timeout else time.monotonic() + self.config.sync_timeout
+            if self._finished:
+                self.capture.references.keep_best(None, None)
+                session.submit(Batch(Change(self.capture.references.changes(None))))
+                session.flush_journal(deadline)
+            session.flush_deletes(deadline)
 
     def abandon(self) -> None:
         """Lets go without a last capture."""

@@ -8,6 +8,7 @@ In the view, the same objects become Ray's own classes, with the current path an
 import io
 import pickle
 import platform
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -61,6 +62,14 @@ class Binding:
     checkpoints: set[str] = field(default_factory=set)
     #: Filled while loading: saves that had not finished.
     awaited: list[StoredSave] = field(default_factory=list)
+    _script_classes: dict[type, bytes] = field(default_factory=dict)
+
+    def script_class(self, kind: type) -> tuple[str, bytes]:
+        if kind not in self._script_classes:
+            buffer = io.BytesIO()
+            _Pickler(buffer, self, for_view=False, classes_by_value=True).dump(kind)
+            self._script_classes[kind] = buffer.getvalue()
+        return kind.__qualname__, self._script_classes[kind]
 
     def relative(self, filesystem: Any, path: str) -> str | None:
         """The path of a checkpoint from the experiment's folder, if it lies in a trial's."""
@@ -126,6 +135,10 @@ def bind(kind: str, *arguments: Any) -> Any:
             if result is None:
                 binding.awaited.append(save)
             return save
+        case "script class", (name, by_value):
+            # The script's own class, if it has one, so that `isinstance` and enums keep working.
+            current = getattr(sys.modules["__main__"], name, None)
+            return current if isinstance(current, type) else binding.loads(by_value)
         case "config", (stored,):
             return config.from_stored(stored)
     raise ResumeError(f"The journal holds an unknown token, {kind!r}. Upgrade tune_durable.")
@@ -184,8 +197,11 @@ def _is_filesystem(kind: Any) -> bool:
 class _Pickler(cloudpickle.CloudPickler):
     # `reducer_override` is asked about fewer objects than `persistent_id`, which sees each float.
 
-    def __init__(self, file: io.BytesIO, binding: Binding, for_view: bool) -> None:
+    def __init__(
+        self, file: io.BytesIO, binding: Binding, for_view: bool, classes_by_value: bool = False
+    ) -> None:
         super().__init__(file, protocol=_PROTOCOL)
+        self._classes_by_value = classes_by_value
         self._binding, self._for_view = binding, for_view
         self._names = {} if for_view else {id(each): name for name, each in binding.named.items()}
 
@@ -207,7 +223,10 @@ class _Pickler(cloudpickle.CloudPickler):
             return _Keyless(value).__reduce__()
         if self._for_view:
             return None
-        if issubclass(kind, compat.Checkpoint):
+        if isinstance(value, type):
+            if value.__module__ == "__main__" and not self._classes_by_value:
+                return bind, ("script class", *binding.script_class(value))
+        elif issubclass(kind, compat.Checkpoint):
             if path := binding.relative(value.filesystem, value.path):
                 binding.checkpoints.add(path)
                 return bind, ("checkpoint", kind, path)

@@ -34,6 +34,10 @@ class Progress:
     pending: str | None = None
     #: The resources that it began with; a scheduler may have changed them since.
     initial_resources: Any = None
+    #: It was running at a kill, and has not had an actor since.
+    first_in_line: bool = False
+    #: The keys that users' callbacks have added to its results.
+    added_keys: list[str] = field(default_factory=list)
 
     # The rest describes this process, and is not stored.
     #: The checkpoint that `mark` belongs to.
@@ -41,6 +45,8 @@ class Progress:
     #: Checkpoints that its worker may have begun, and the driver has not registered.
     saves_in_flight: int = 0
     step_in_flight: bool = False
+    #: The values of `added_keys` for the steps being repeated, by iteration.
+    added_values: dict[Any, dict[str, Any]] = field(default_factory=dict)
     # A save can be answered after the next result, so the marks of the last few steps are kept.
     recent: deque[tuple[Any, Mark]] = field(default_factory=lambda: deque(maxlen=_MARKS_REMEMBERED))
 
@@ -57,6 +63,8 @@ class Progress:
             "delivered": self.delivered,
             "mark": tuple(self.mark),
             "pending": pending,
+            "first_in_line": self.first_in_line,
+            "added_keys": self.added_keys,
             "initial_resources": self.initial_resources,
         }
 

@@ -1,8 +1,6 @@
 """Puts a stored moment back into a controller."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 from ray.tune import ResumeConfig
@@ -12,49 +10,17 @@ from ray.tune.schedulers import HyperBandScheduler
 from tune_durable.journal import records
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.reader import read_files
-from tune_durable.storage.base import Entry, Store
-from tune_durable.transfer.folders import missing_files
+from tune_durable.storage.base import Store
+from tune_durable.transfer.inventory import Inventory
 from tune_durable.tune import parts, space
 from tune_durable.tune.capture import Capture
-from tune_durable.tune.checkpoints import index_of
+from tune_durable.tune.checkpoints import pass_stored
 from tune_durable.tune.context import UPLOADS_IN_FLIGHT
 from tune_durable.tune.launch import RESOLVERS
 from tune_durable.tune.progress import START
 from tune_durable.tune.trials import Tracked, load_trials
 
 logger = logging.getLogger(__name__)
-
-
-class Inventory:
-    """What one listing found in the experiment's folder."""
-
-    def __init__(self, entries: Sequence[Entry] = ()) -> None:
-        self.file_sizes: dict[str, int] = {}
-        #: By folder from the experiment's: its content, with paths from that folder.
-        self.folders: dict[str, list[Entry]] = {}
-        self._by_trial: dict[str, list[str]] = defaultdict(list)
-        for entry in entries:
-            trial, name, inside = [*entry.path.split("/", 2), "", ""][:3]
-            if not entry.is_folder and not records.CHECKPOINT_PATH.match(entry.path):
-                self.file_sizes[entry.path] = entry.size
-            if not name or not (entry.is_folder or inside):
-                continue
-            if (folder := f"{trial}/{name}") not in self.folders:
-                self.folders[folder] = []
-                if index_of(folder) >= 0:
-                    self._by_trial[trial].append(folder)
-            if inside:
-                self.folders[folder].append(entry._replace(path=inside))
-
-    def pass_checkpoints(self, trial: Any) -> list[str]:
-        """Moves the trial's numbering past all stored checkpoints; returns those passed."""
-        counted = trial.storage.current_checkpoint_index
-        beyond = [p for p in self._by_trial.get(trial.relative_logdir, ()) if index_of(p) > counted]
-        trial.storage.current_checkpoint_index = max([counted, *map(index_of, beyond)])
-        return beyond
-
-    def is_whole(self, path: str, files: dict[str, int] | None) -> bool:
-        return path in self.folders and not missing_files(self.folders[path], files)
 
 
 def fall_back_if_gone(tracked: Tracked, inventory: Inventory, manifests: dict[str, Any]) -> None:
@@ -68,7 +34,7 @@ def fall_back_if_gone(tracked: Tracked, inventory: Inventory, manifests: dict[st
         if kept.path and inventory.is_whole(kept.path, manifests.get(kept.path))
     }
     manager._checkpoint_results = [r for r in manager._checkpoint_results if r in surviving]
-    newest = max(surviving, key=lambda r: index_of(surviving[r].path), default=None)
+    newest = max(surviving, key=lambda r: records.checkpoint_index(surviving[r].path), default=None)
     manager._latest_checkpoint_result = tracked.progress.anchor = newest
     tracked.progress.mark = surviving[newest].mark if newest else START
     outcome = f"continues from {surviving[newest].path}" if newest else "starts again"
@@ -115,9 +81,11 @@ class Resumption:
         for tracked in loaded:
             trial = tracked.trial
             may_be_uploading = trial.status == Trial.RUNNING or not state["stopped_cleanly"]
-            self.sweep_uncommitted(trial)
             if not trial.is_finished() and may_be_uploading:
-                capture.references.skip_numbers(trial.storage, UPLOADS_IN_FLIGHT)
+                self.sweep_uncommitted(trial)
+                capture.references.skip_numbers(trial, UPLOADS_IN_FLIGHT)
+            else:
+                pass_stored(trial, self.inventory)
         continuing = self.enlist(loaded, manifests)
         ended = {each.trial.relative_logdir for each in loaded} - continuing
         is_open = {path: path.partition("/")[0] not in ended for path in moment.file_sizes}
@@ -130,8 +98,8 @@ class Resumption:
 
     def sweep_uncommitted(self, trial: Any) -> None:
         """Releases the checkpoints that its workers uploaded after the last commit."""
-        for path in self.inventory.pass_checkpoints(trial):
-            self.capture.references.release(path)
+        for path in pass_stored(trial, self.inventory):
+            self.capture.references.sweep(trial, path)
             self.capture.book.mark_dirty(trial)
 
     def enlist(

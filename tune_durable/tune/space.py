@@ -1,11 +1,13 @@
 """Compares the search space of a script with the one that its experiment began with."""
 
+import enum
 import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy
 from ray.tune.search.sample import Domain
 
 from tune_durable.errors import ResumeError
@@ -15,30 +17,49 @@ from tune_durable.tune import compat
 logger = logging.getLogger(__name__)
 
 KeyPath = tuple[Any, ...]
-#: For each key: "grid", "distribution", "object" or "constant", and what tells two of them apart.
+#: For each key, its kind (grid, distribution, object, value, constant) and what it is compared by.
 Space = dict[KeyPath, tuple[str, Any]]
 
 _PATH = re.compile(r"/|~|\.\.?[/\\]|\\\\|[A-Za-z]:[/\\]|[A-Za-z][A-Za-z0-9+.-]+://")
 _PLACEHOLDERS = (compat.RefResolver.TOKEN, compat.FunctionResolver.TOKEN)
 
 
-def describe(config: Any) -> Space:
+def describe(config: Any, resolvers: Mapping[KeyPath, list[Any]] | None = None) -> Space:
     """`config` is as Tune holds it, with placeholders for all but primitive values."""
-    return dict(_leaves(config, ()))
+    groups = (resolvers or {}).values()
+    objects = {
+        r.hash: r.resolve() for rs in groups for r in rs if isinstance(r, compat.RefResolver)
+    }
+    return dict(_leaves(config, (), objects))
 
 
-def _leaves(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, tuple[str, Any]]]:
+def _is_placeholder(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and str(value[0]) in _PLACEHOLDERS
+
+
+def _is_value(thing: Any) -> bool:
+    """Tune takes these for objects, though to a user they are hyperparameters like any other."""
+    return isinstance(thing, numpy.generic | enum.Enum)
+
+
+def _leaves(
+    value: Any, path: KeyPath, objects: Mapping[str, Any]
+) -> Iterator[tuple[KeyPath, tuple[str, Any]]]:
     if isinstance(value, Mapping) and list(value) == ["grid_search"]:
-        yield path, ("grid", _outline(list(value["grid_search"])))
+        yield path, ("grid", _outline(list(value["grid_search"]), objects))
     elif isinstance(value, Domain):
-        yield path, ("distribution", _outline(value))
-    elif isinstance(value, tuple) and len(value) == 2 and value[0] in _PLACEHOLDERS:
+        yield path, ("distribution", _outline(value, objects))
+    elif _is_placeholder(value) and _is_value(objects.get(value[1])):
+        yield path, ("value", objects[value[1]])
+    elif _is_placeholder(value):
         yield path, ("object" if value[0] == _PLACEHOLDERS[0] else "distribution", value[0])
     elif isinstance(value, Mapping) and (value or not path):
         for key, inner in value.items():
-            yield from _leaves(inner, (*path, key))
+            yield from _leaves(inner, (*path, key), objects)
     elif isinstance(value, list | tuple):
-        inner = dict(pair for i, each in enumerate(value) for pair in _leaves(each, (*path, i)))
+        inner = dict(
+            pair for i, each in enumerate(value) for pair in _leaves(each, (*path, i), objects)
+        )
         if all(kind == "constant" for kind, _ in inner.values()):
             yield path, ("constant", value)
         else:
@@ -47,14 +68,20 @@ def _leaves(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, tuple[str, Any
         yield path, ("constant", value)
 
 
-def _outline(value: Any) -> Any:
-    """A domain or a sampler as plain data."""
+def _outline(value: Any, objects: Mapping[str, Any]) -> Any:
+    """A domain or a sampler as plain data. Of an object, only its kind or name can be compared."""
+    if _is_placeholder(value):
+        value = objects.get(value[1])
+        if not isinstance(value, numpy.generic):
+            return (
+                str(value) if _is_value(value) else getattr(value, "__name__", type(value).__name__)
+            )
     if isinstance(value, Mapping):
-        return {key: _outline(inner) for key, inner in value.items()}
+        return {key: _outline(inner, objects) for key, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_outline(inner) for inner in value]
+        return [_outline(inner, objects) for inner in value]
     if type(value).__module__ == Domain.__module__:
-        return {type(value).__name__.strip("_"): _outline(vars(value))}
+        return {type(value).__name__.strip("_"): _outline(vars(value), objects)}
     return value.item() if hasattr(value, "item") else value
 
 
@@ -79,7 +106,7 @@ def check_unchanged(stored: Space, given: Space, label: str) -> None:
     for path, (kind, value) in given.items():
         if path not in stored:
             problems.append(f"{_name(path)} is new")
-        elif kind != stored[path][0] and {kind, stored[path][0]} - {"constant", "object"}:
+        elif kind != stored[path][0] and {kind, stored[path][0]} - {"constant", "object", "value"}:
             problems.append(f"{_name(path)} was a {stored[path][0]} and is now a {kind}")
         elif kind in ("grid", "distribution") and _differs(stored[path][1], value):
             problems.append(f"the {kind} of {_name(path)} has changed")
@@ -90,21 +117,23 @@ def check_unchanged(stored: Space, given: Space, label: str) -> None:
         )
 
 
-def moved_paths(stored: Space, given: Space) -> dict[KeyPath, Any]:
-    """The constants that take their new value. Warns of each changed constant."""
-    moved = {}
+def overrides(stored: Space, given: Space, earlier: Mapping[KeyPath, Any]) -> dict[KeyPath, Any]:
+    """What trials must be given in place of what Tune would give. Warns of changed constants."""
+    found = dict(earlier)
     for path, (kind, new) in given.items():
-        old_kind, old = stored[path]
-        if kind != "constant" or old_kind != "constant" or not _differs(old, new):
+        old_kind, old = stored[path][0], earlier.get(path, stored[path][1])
+        if {kind, old_kind} - {"constant", "value"} or not _differs(old, new):
             continue
         if _is_path(new) and (_is_path(old) or isinstance(old, str)):
-            moved[path], outcome = new, "It is a path, so trials use the new value."
+            found[path], outcome = new, "It is a path, so trials use the new value."
         else:
             outcome = "The experiment keeps the stored value; choose another `name` to change it."
+            if old_kind == "value":  # Tune would fetch it from the new search space.
+                found[path] = old
         logger.warning(
             redact(f"The constant {_name(path)} changed from {old!r} to {new!r}. {outcome}")
         )
-    return moved
+    return found
 
 
 def value_at(config: Any, path: KeyPath) -> Any:
@@ -135,7 +164,9 @@ def refresh_objects(trial: Any, resolvers: Mapping[KeyPath, list[Any]]) -> None:
     by_hash = {each.hash: each for group in resolvers.values() for each in group}
     perturbed = "@perturbed" in trial.experiment_tag
     unresolved = getattr(trial, compat.UNRESOLVED_CONFIG)
-    for path, (kind, _) in describe(unresolved).items():
+    for path, (kind, _) in describe(unresolved, resolvers).items():
         resolver = by_hash.get(value_at(unresolved, path)[1]) if kind == "object" else None
-        if resolver and not (perturbed and len(resolvers.get(path, ())) > 1):
+        if isinstance(resolver, compat.RefResolver) and not (
+            perturbed and len(resolvers.get(path, ())) > 1
+        ):
             trial.config = with_value(trial.config, path, resolver.resolve())

@@ -1,6 +1,8 @@
 """The part of the controller that makes each step count once, and each checkpoint's name unique."""
 
+import json
 import sys
+from pathlib import Path
 from typing import Any
 
 from ray.tune.callback import CallbackList
@@ -11,6 +13,8 @@ from ray.tune.schedulers import TrialScheduler
 from ray.tune.utils import flatten_dict
 
 from tune_durable.figures import PhaseFigures
+from tune_durable.journal.layout import SET_ASIDE_FILE
+from tune_durable.journal.records import CheckpointRecord, checkpoint_index
 from tune_durable.tune import checkpoints
 from tune_durable.tune.context import UPLOAD_REPORT, UPLOADS_IN_FLIGHT
 from tune_durable.tune.logs import FILE_LOGGERS
@@ -22,8 +26,11 @@ class PatientCallbacks(CallbackList):
     """Holds back a callback's error until the result is fully handled, so that it can be stored."""
 
     _error: Exception | None = None
+    #: The keys that the callbacks added to the last result.
+    added_keys: frozenset[str] = frozenset()
 
     def on_trial_result(self, **info: Any) -> None:
+        given = set(info["result"])
         for callback in self._callbacks:
             try:
                 callback.on_trial_result(**info)
@@ -31,6 +38,7 @@ class PatientCallbacks(CallbackList):
                 if isinstance(callback, FILE_LOGGERS) or self._error:
                     raise
                 self._error = error
+        self.added_keys = frozenset(info["result"]) - given
 
     def take_error(self) -> Exception | None:
         error, self._error = self._error, None
@@ -52,8 +60,14 @@ class ExactSteps(TrialQueue):
                 if isinstance(callback, CSVLoggerCallback):
                     CSVLoggerCallback.log_trial_end(callback, trial)  # Its header may be cut.
             self._capture.staging.cut_logs(trial.relative_logdir, progress.mark.sizes)
-        progress.logged = progress.mark.steps
+        progress.logged, progress.first_in_line = progress.mark.steps, False
         progress.recent.clear()
+        aside = Path(trial.local_path, SET_ASIDE_FILE)
+        if progress.replaying and progress.added_keys and aside.exists():
+            progress.added_values = {
+                row.get(TRAINING_ITERATION): {k: row[k] for k in progress.added_keys if k in row}
+                for row in map(json.loads, aside.read_bytes().splitlines())
+            }
 
     def _process_trial_restore(self, trial: Any) -> None:
         # Tune makes the checkpoint's own metrics the last result, and later writes to that.
@@ -91,6 +105,7 @@ class ExactSteps(TrialQueue):
             progress.logged += is_step
             progress.delivered, progress.pending = progress.logged, None
             decision = super()._process_trial_result(trial, result)
+            progress.added_keys += self._callbacks.added_keys.difference(progress.added_keys)
         if is_step and progress.saves_in_flight:
             progress.recent.append((result.get(TRAINING_ITERATION), self._capture.mark(tracked)))
         self._mark_trial_to_checkpoint(trial)
@@ -103,7 +118,10 @@ class ExactSteps(TrialQueue):
         if not progress.replaying:
             pending, progress.pending = progress.pending, None
         decision = sys.intern(pending or TrialScheduler.CONTINUE)
-        result["trial_id"] = trial.trial_id
+        # Callbacks do not see the step again, so what they added to it then is put back.
+        result.update(
+            progress.added_values.pop(result.get(TRAINING_ITERATION), {}), trial_id=trial.trial_id
+        )
         if decision == TrialScheduler.STOP:
             result[DONE] = True
         for callback in self._callbacks._callbacks:
@@ -167,9 +185,12 @@ class ExactSteps(TrialQueue):
         progress.anchor = latest
         progress.mark = progress.mark_at(iteration) or capture.mark(tracked)
         tracked.fresh[latest] = (progress.mark, report.get("files"))
+        if path:
+            metrics, files = checkpoint_value.metrics, report.get("files")
+            capture.references.offer(CheckpointRecord(trial.trial_id, path, metrics, files))
         # Tune counts registrations, and PBT can have one checkpoint registered twice.
-        if checkpoints.index_of(path) >= 0:
-            trial.storage.current_checkpoint_index = max(counted, checkpoints.index_of(path))
+        if checkpoint_index(path) >= 0:
+            trial.storage.current_checkpoint_index = max(counted, checkpoint_index(path))
         if report and path != capture.binding.path_of(before):
             self._checkpoint_manager.meters["checkpoint upload"].add(
                 PhaseFigures.from_json(report["figures"])
@@ -192,6 +213,6 @@ class ExactSteps(TrialQueue):
         unseen = progress.saves_in_flight + progress.step_in_flight
         if unseen and trial.status == Trial.RUNNING:
             count = max(unseen, UPLOADS_IN_FLIGHT) if exception else unseen
-            self._capture.references.skip_numbers(trial.storage, count)
+            self._capture.references.skip_numbers(trial, count)
         progress.saves_in_flight, progress.step_in_flight = 0, False
         super()._schedule_trial_stop(trial, exception=exception)

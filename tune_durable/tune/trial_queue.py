@@ -76,7 +76,8 @@ class TrialQueue(compat.TuneController):
             return
         self._prepare_to_run(tracked)
         stays_paused = keep_paused and trial.status == Trial.PAUSED
-        if trial.status == Trial.RUNNING:
+        tracked.progress.first_in_line |= trial.status == Trial.RUNNING
+        if tracked.progress.first_in_line:
             self._first_in_line.append(trial)
         trial.status = Trial.PAUSED
         self._paused_trials.add(trial)

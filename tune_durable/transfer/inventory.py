@@ -1,0 +1,34 @@
+"""One listing of an experiment's folder, sorted into files and checkpoints."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tune_durable.journal import records
+from tune_durable.storage.base import Entry
+from tune_durable.transfer.folders import missing_files
+
+
+class Inventory:
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self.file_sizes: dict[str, int] = {}
+        #: By folder from the experiment's: its content, with paths from that folder.
+        self.folders: dict[str, list[Entry]] = {}
+        self._by_trial: dict[str, list[str]] = defaultdict(list)
+        for entry in entries:
+            trial, name, inside = [*entry.path.split("/", 2), "", ""][:3]
+            if not entry.is_folder and not records.CHECKPOINT_PATH.match(entry.path):
+                self.file_sizes[entry.path] = entry.size
+            if not name or not (entry.is_folder or inside):
+                continue
+            if (folder := f"{trial}/{name}") not in self.folders:
+                self.folders[folder] = []
+                if records.checkpoint_index(folder) >= 0:
+                    self._by_trial[trial].append(folder)
+            if inside:
+                self.folders[folder].append(entry._replace(path=inside))
+
+    def checkpoints_of(self, trial_folder: str) -> list[str]:
+        return self._by_trial.get(trial_folder, [])
+
+    def is_whole(self, path: str, files: dict[str, int] | None) -> bool:
+        return path in self.folders and not missing_files(self.folders[path], files)
