@@ -230,3 +230,30 @@ def test_a_time_budget_is_not_renewed_by_a_resume(here, tmp_path):
             tune.run(searches.train, callbacks=callbacks, stop=stopper, **options)
         budgets.append(stopper._budget)
     assert 600 == budgets[0] > budgets[1] == budgets[2] > budgets[3]
+
+
+def test_rows_that_were_set_aside_count_in_no_statistic(here, tmp_path):
+    def train(config):
+        first_try = not (tmp_path / "tried").exists()
+        (tmp_path / "tried").touch()
+        for _ in range(2 if first_try else 3):
+            searches.api.report({"score": 0.99 if first_try else 0.25})
+        assert not first_try
+
+    config = DurableSyncConfig()
+    analysis = tune.run(
+        train, storage_path=str(tmp_path), sync_config=config, max_failures=1, verbose=0
+    )
+
+    assert set(analysis.trials[0].metric_analysis["score"].values()) == {0.25}
+
+
+def test_hyperband_does_not_wait_for_trials_that_a_resume_skips(here, tmp_path):
+    spec = {"scheduler": "hyperband", "samples": 8, "class": True, "config": {"steps": 8}}
+    searches.run_until(2, spec, tmp_path, DurableSyncConfig())
+    tuner = searches.restore(spec, tmp_path / "exp", resume_unfinished=False)
+
+    assert tuner.fit().num_terminated == 8
+
+    brackets = tuner._local_tuner._tune_config.scheduler._hyperbands[0]
+    assert {len(bracket.current_trials()) for bracket in brackets} == {0}

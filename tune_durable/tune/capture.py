@@ -93,7 +93,7 @@ class Capture:
         progress, latest = tracked.progress, tracked.manager._latest_checkpoint_result
         if latest is not progress.anchor:
             progress.anchor, progress.mark = latest, self.mark(tracked)
-            progress.delivered, progress.pending = progress.logged, None
+            progress.delivered, progress.pending, progress.statistics = progress.logged, None, None
 
     def mark(self, tracked: Tracked) -> Mark:
         return Mark(tracked.progress.logged, self.staging.log_sizes(tracked.trial.relative_logdir))
@@ -113,6 +113,9 @@ class Capture:
         for trial_id in dirty:
             tracked = book.tracked[trial_id]
             self.note_restart_point(tracked)
+            if tracked.trial.status == Trial.TERMINATED:
+                tracked.progress.statistics = None  # Thousands of these would add up.
+                tracked.progress.recent.clear()
             batch.change.records.update(book.capture(tracked, self.pending_decision(tracked)))
             folders.add(tracked.trial.relative_logdir)
             if tracked.trial.is_finished() and trial_id not in self.waiting:

@@ -52,7 +52,7 @@ def export_experiment(
             raise OptionError(f"{destination.open().label} is not empty. Export to a new folder.")
         if destination.open().label.startswith(f"{store.label}/"):
             raise OptionError(
-                f"{destination.open().label} lies inside the experiment. Export to a folder outside."
+                f"{destination.open().label} lies inside the experiment. Export to another place."
             )
         destination.open().check_root()
         return _export_copy(store, moment, destination, before_damage)

@@ -20,6 +20,19 @@ class Mark(NamedTuple):
 
 
 START = Mark(0, {})
+#: Tune's extremes and averages of each metric, and its windows of last values.
+Statistics = tuple[dict[str, Any], dict[str, Any]]
+
+
+def copy_statistics(analysis: dict[str, Any], windows: dict[str, Any]) -> Statistics:
+    return (
+        {metric: dict(values) for metric, values in analysis.items()},
+        {metric: {n: last.copy() for n, last in each.items()} for metric, each in windows.items()},
+    )
+
+
+def statistics_of(trial: Any) -> Statistics:
+    return copy_statistics(trial.metric_analysis, trial.metric_n_steps)
 
 
 @dataclass
@@ -30,6 +43,8 @@ class Progress:
     delivered: int = 0
     #: Where the logs stood at the checkpoint that the trial would continue from.
     mark: Mark = START
+    #: The trial's statistics at `mark`. None if they are still its current ones.
+    statistics: Statistics | None = None
     #: The decision on the last delivered step, if it still waits for that step's checkpoint.
     pending: str | None = None
     #: The resources that it began with; a scheduler may have changed them since.
@@ -48,20 +63,23 @@ class Progress:
     #: The values of `added_keys` for the steps being repeated, by iteration.
     added_values: dict[Any, dict[str, Any]] = field(default_factory=dict)
     # A save can be answered after the next result, so the marks of the last few steps are kept.
-    recent: deque[tuple[Any, Mark]] = field(default_factory=lambda: deque(maxlen=_MARKS_REMEMBERED))
+    recent: deque[tuple[Any, Mark, Statistics]] = field(
+        default_factory=lambda: deque(maxlen=_MARKS_REMEMBERED)
+    )
 
     @property
     def replaying(self) -> bool:
         return self.logged < self.delivered
 
-    def mark_at(self, iteration: Any) -> Mark | None:
-        return next((mark for seen, mark in reversed(self.recent) if seen == iteration), None)
+    def noted_at(self, iteration: Any) -> tuple[Mark, Statistics] | None:
+        return next((each[1:] for each in reversed(self.recent) if each[0] == iteration), None)
 
     def to_stored(self, pending: str | None) -> dict[str, Any]:
         return {
             "logged": self.logged,
             "delivered": self.delivered,
             "mark": tuple(self.mark),
+            "statistics": self.statistics if self.logged > self.mark.steps else None,
             "pending": pending,
             "first_in_line": self.first_in_line,
             "added_keys": self.added_keys,

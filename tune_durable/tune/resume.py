@@ -37,6 +37,7 @@ def fall_back_if_gone(tracked: Tracked, inventory: Inventory, manifests: dict[st
     newest = max(surviving, key=lambda r: records.checkpoint_index(surviving[r].path), default=None)
     manager._latest_checkpoint_result = tracked.progress.anchor = newest
     tracked.progress.mark = surviving[newest].mark if newest else START
+    tracked.progress.statistics = tracked.progress.statistics if newest else ({}, {})
     outcome = f"continues from {surviving[newest].path}" if newest else "starts again"
     logger.warning(
         "The checkpoint %s is missing or incomplete, so trial %s %s.", lost, tracked.trial, outcome
@@ -141,14 +142,18 @@ class Resumption:
     def _tell_scheduler(self, loaded: list[Tracked], skipped: list[Any]) -> None:
         controller = self.controller
         scheduler = controller._scheduler_alg
+        inner = getattr(scheduler, "_base_scheduler", scheduler)
         if not self._scheduler_restored:
             # PBT looks up every trial; HyperBand would wait for ever on one that has ended.
-            inner = getattr(scheduler, "_base_scheduler", scheduler)
             for tracked in loaded:
                 if not (tracked.trial.is_finished() and isinstance(inner, HyperBandScheduler)):
                     scheduler.on_trial_add(controller._wrapped(), tracked.trial)
         for trial in skipped:
             controller._search_alg.on_trial_complete(trial.trial_id)
+            if not isinstance(inner, HyperBandScheduler):
+                scheduler.on_trial_remove(controller._wrapped(), trial)
+            elif self._scheduler_restored:  # Its own way would judge the other skipped trials.
+                inner._trial_info[trial][0].cleanup_trial(trial)
 
     def _summarize(self, loaded: list[Tracked], continuing: list[Tracked]) -> None:
         restarts = sum(action == "restart" for action in self.capture.waiting.values())

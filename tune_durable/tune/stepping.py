@@ -10,7 +10,6 @@ from ray.tune.experiment import Trial
 from ray.tune.logger import CSVLoggerCallback
 from ray.tune.result import DONE, RESULT_DUPLICATE, SHOULD_CHECKPOINT, TRAINING_ITERATION
 from ray.tune.schedulers import TrialScheduler
-from ray.tune.utils import flatten_dict
 
 from tune_durable.figures import PhaseFigures
 from tune_durable.journal.layout import SET_ASIDE_FILE
@@ -18,6 +17,7 @@ from tune_durable.journal.records import CheckpointRecord, checkpoint_index
 from tune_durable.tune import checkpoints
 from tune_durable.tune.context import UPLOAD_REPORT, UPLOADS_IN_FLIGHT
 from tune_durable.tune.logs import FILE_LOGGERS
+from tune_durable.tune.progress import copy_statistics, statistics_of
 from tune_durable.tune.trial_queue import TrialQueue
 from tune_durable.tune.trials import Tracked
 
@@ -61,6 +61,9 @@ class ExactSteps(TrialQueue):
                     CSVLoggerCallback.log_trial_end(callback, trial)  # Its header may be cut.
             self._capture.staging.cut_logs(trial.relative_logdir, progress.mark.sizes)
         progress.logged, progress.first_in_line = progress.mark.steps, False
+        progress.statistics = progress.statistics or statistics_of(trial)
+        metadata = trial.run_metadata
+        metadata.metric_analysis, metadata.metric_n_steps = copy_statistics(*progress.statistics)
         progress.recent.clear()
         aside = Path(trial.local_path, SET_ASIDE_FILE)
         if progress.replaying and progress.added_keys and aside.exists():
@@ -107,7 +110,8 @@ class ExactSteps(TrialQueue):
             decision = super()._process_trial_result(trial, result)
             progress.added_keys += self._callbacks.added_keys.difference(progress.added_keys)
         if is_step and progress.saves_in_flight:
-            progress.recent.append((result.get(TRAINING_ITERATION), self._capture.mark(tracked)))
+            mark = self._capture.mark(tracked)
+            progress.recent.append((result.get(TRAINING_ITERATION), mark, statistics_of(trial)))
         self._mark_trial_to_checkpoint(trial)
         return decision
 
@@ -127,16 +131,7 @@ class ExactSteps(TrialQueue):
         for callback in self._callbacks._callbacks:
             if isinstance(callback, FILE_LOGGERS):
                 callback.on_trial_result(self._iteration, self._trials, trial, result)
-        # The step is already part of the metrics' averages and extremes.
-        metadata = trial.run_metadata
-        analysis, windows = metadata.metric_analysis, metadata.metric_n_steps
-        metadata.metric_analysis, metadata.metric_n_steps = {}, {}
         trial.update_last_result(result)
-        for name, value in flatten_dict(result).items():
-            if name in analysis:
-                analysis[name]["last"] = value
-        metadata.metric_analysis = {**metadata.metric_analysis, **analysis}
-        metadata.metric_n_steps = {**metadata.metric_n_steps, **windows}
         if decision != TrialScheduler.PAUSE:
             self._checkpoint_trial_if_needed(
                 trial, force=bool(pending or result.get(SHOULD_CHECKPOINT))
@@ -183,7 +178,10 @@ class ExactSteps(TrialQueue):
         path = capture.binding.path_of(latest)
         iteration = checkpoint_value.metrics.get(TRAINING_ITERATION)
         progress.anchor = latest
-        progress.mark = progress.mark_at(iteration) or capture.mark(tracked)
+        progress.mark, progress.statistics = progress.noted_at(iteration) or (
+            capture.mark(tracked),
+            statistics_of(trial),
+        )
         tracked.fresh[latest] = (progress.mark, report.get("files"))
         if path:
             metrics, files = checkpoint_value.metrics, report.get("files")
