@@ -40,8 +40,8 @@ def main():
     arguments.out.mkdir(parents=True, exist_ok=True)
     with minio_server() as minio, Proxy(minio.port) as proxy, ray_cluster(cpus=4) as address:
         bench = Bench(address, minio, proxy, arguments.contenders)
-        for name in arguments.only:
-            for _ in range(arguments.repeats):
+        for _ in range(arguments.repeats):
+            for name in arguments.only:
                 BENCHMARKS[name](bench)
                 (arguments.out / "samples.json").write_text(json.dumps(bench.samples, indent=1))
     report.write(bench.samples, arguments.out)

@@ -97,7 +97,7 @@ def write_file(path: Path, data: bytes) -> None:
 
 
 def write_tail(path: Path, offset: int, data: bytes) -> None:
-    """Cuts a scratch file at `offset` and appends `data`, in place."""
+    """Cuts a scratch file at `offset` and appends `data`. It has one owner, so needs no lock."""
 
     def attempt() -> None:
         with open(path, "r+b" if offset else "wb") as file:
@@ -106,7 +106,11 @@ def write_tail(path: Path, offset: int, data: bytes) -> None:
             file.truncate()
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    _under_lock(path, attempt)
+    patiently(attempt)
+
+
+def remove_scratch_file(path: Path) -> None:
+    patiently(lambda: path.unlink(missing_ok=True))
 
 
 @contextmanager

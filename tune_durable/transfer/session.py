@@ -55,6 +55,7 @@ class Batch:
     ended_folders: set[str] = field(default_factory=set)
     #: Files whose copy in the view is missing or old, to be read from the journal.
     repairs: set[str] = field(default_factory=set)
+    staged_no_longer: list[Path] = field(default_factory=list)
     queued_at: float = field(default_factory=time.monotonic)
 
     def merge(self, newer: "Batch") -> None:
@@ -62,6 +63,7 @@ class Batch:
         self.rendered.update(newer.rendered)
         self.ended_folders |= newer.ended_folders
         self.repairs |= newer.repairs
+        self.staged_no_longer += newer.staged_no_longer
 
 
 def new_meters() -> dict[str, Meter]:
@@ -261,6 +263,8 @@ class Session:
         if any(k.startswith(records.CHECKPOINT) and v for k, v in batch.change.records.items()):
             for job in self._followers:
                 job.wake()
+        for path in batch.staged_no_longer:
+            local_files.remove_scratch_file(path)
         self.writer.compact_if_due()
         try:
             self.writer.prune()

@@ -15,6 +15,7 @@ from tune_durable.transfer.folders import scan_local
 
 _COMPARED_WHOLE = 1 << 20
 _COMPARED_ENDS = 4096
+_PARAMS = ("params.json", "params.pkl")
 _CLOCK_TICK_NS = 20_000_000
 
 
@@ -23,6 +24,10 @@ def is_log(name: str) -> bool:
     return name in (layout.RESULT_FILE, layout.PROGRESS_FILE) or name.startswith(
         layout.EVENTS_PREFIX
     )
+
+
+def _is_tunes(name: str) -> bool:
+    return is_log(name) or name in _PARAMS
 
 
 class _Seen(NamedTuple):
@@ -40,6 +45,7 @@ class Staging:
         self._seen: dict[str, _Seen] = {}
         self._trial_folders: set[str] = set()
         self._others: list[str] = []
+        self._freed: set[str] = set()
         self._root_stamp = 0
 
     def add_trial(self, folder: str) -> None:
@@ -60,7 +66,8 @@ class Staging:
         edits = {}
         for name in [*names, *self._other_names(rescan=folders is None)]:
             for entry in self._files_under(name):
-                if edit := self._read_change(entry):
+                is_on_its_way_out = name in self._freed and _is_tunes(entry.path.partition("/")[2])
+                if not is_on_its_way_out and (edit := self._read_change(entry)):
                     edits[entry.path] = edit
         return edits
 
@@ -91,11 +98,11 @@ class Staging:
             local_files.write_tail(aside, aside.stat().st_size if aside.exists() else 0, rows)
         return rows.count(b"\n")
 
-    def free(self, folder: str) -> None:
-        """Removes a finished trial's logs. Files of users' callbacks may yet be appended to."""
-        for name in [*self.log_sizes(folder), "params.json", "params.pkl"]:
-            if self._seen.pop(f"{folder}/{name}", None):
-                local_files.remove_file(self.root / folder / name)
+    def forget_logs(self, folder: str) -> list[Path]:
+        """A finished trial's files that may be removed. Those of callbacks may yet grow."""
+        paths = [f"{folder}/{name}" for name in [*self.log_sizes(folder), *_PARAMS]]
+        self._freed.add(folder)
+        return [self.root / path for path in paths if self._seen.pop(path, None)]
 
     def _other_names(self, rescan: bool) -> list[str]:
         # Listing the root costs as much as there are trials, so its stamp is consulted first.

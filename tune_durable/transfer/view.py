@@ -79,7 +79,7 @@ class View:
                 if path not in self._stale:
                     del self._held[path]
                     self._sent_sizes.pop(path, None)
-                    local_files.remove_file(self._copy / path)
+                    local_files.remove_scratch_file(self._copy / path)
 
     def _is_worth_it(self, path: str) -> bool:
         size, sent = self._held[path], self._sent_sizes.get(path, 0)

@@ -124,7 +124,7 @@ class Capture:
         batch.change.edits = self.staging.changes(None if everywhere else folders)
         self._ended.extend(batch.ended_folders)
         while len(self._ended) > FINISHED_TRIALS_STAGED:
-            self.staging.free(self._ended.popleft())
+            batch.staged_no_longer += self.staging.forget_logs(self._ended.popleft())
         return batch
 
     def _take_parts(self, batch: Batch, last: bool) -> None:
