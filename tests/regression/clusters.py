@@ -3,6 +3,8 @@
 Each `ray.init` is still a new job, with workers of its own, and `ray.shutdown` ends all its actors.
 """
 
+import threading
+
 import ray
 from ray.cluster_utils import Cluster
 
@@ -18,6 +20,10 @@ class SharedCluster:
     def init(self, **options):
         if ray.is_initialized():
             return self._connect(**options)
+        # A `Cluster` sets a signal handler, which only the main thread may do.
+        if threading.current_thread() is not threading.main_thread():
+            self.close()
+            return self._connect(**{"include_dashboard": False, **options})
         shape = {name: options.pop(name, None) for name in _OF_THE_NODE}
         if shape != self._shape:
             self.close()

@@ -44,4 +44,19 @@ EXPLAINED = {
         "It counts state files in the driver's private staging folder. We write them to storage "
         "alone, still one for each session.",
     ),
+    "test_tuner_restore.py::test_tuner_restore_from_cloud_manual_path": Difference(
+        r"st_size != ",
+        "It expects the state file's size to change when a finished experiment is restored. Ours "
+        "holds none of the controller's private fields, so the new file is as long as the old.",
+    ),
+    "test_tuner_restore.py::test_tuner_restore_from_moved_experiment_path": Difference(
+        r"'checkpoint_000003' != 'checkpoint_000001'",
+        "It expects the checkpoints after a failure to be numbered 1 and 2. We skip two numbers "
+        "that the failed worker may have been uploading, so they are 3 and 4.",
+    ),
+    "test_tuner_restore.py::test_checkpoints_saved_after_resume": Difference(
+        r"'checkpoint_000004' != 'checkpoint_000002'",
+        "It expects checkpoints 1 to 4 to remain after a failure and a resume. With the two "
+        "skipped numbers they are 1, 4, 5 and 6.",
+    ),
 }

@@ -25,6 +25,15 @@ def _digest(paths):
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()[:12]
 
 
+def _read_outcomes(file):
+    """A test's last note counts, unless an earlier one says that it failed."""
+    tests = {}
+    for note in map(json.loads, file.read_text().splitlines()):
+        if tests.get(name := note.pop("test"), {}).get("outcome") != "failed":
+            tests[name] = note
+    return tests
+
+
 @dataclass(frozen=True)
 class Side:
     checkout: Path
@@ -61,27 +70,32 @@ class Side:
         """Runs the whole file, or replaces the stored outcomes of `only` these tests."""
         stored = self.stored() if only else {"code": self._code, "tests": {}}
         self.log.parent.mkdir(parents=True, exist_ok=True)
+        status = None
         with short_temp_folder() as folder:
-            status, tests = self._pytest(Path(folder), only)
+            (outcomes := Path(folder, "outcomes")).touch()
+            try:
+                status = self._pytest(Path(folder), outcomes, only)
+            finally:  # What an interrupted run has found out is worth keeping.
+                stored["tests"].update(tests := _read_outcomes(outcomes))
+                if status not in (0, 1):
+                    stored["code"] = None
+                if not only:
+                    stored["experiments"] = self._experiments_in_log()
+                self._stem.with_suffix(".json").write_text(json.dumps(stored, indent=1))
         if not tests:
             raise SystemExit(f"pytest ran nothing of {self.file}. See {self.log}.")
-        stored["tests"].update(tests)
-        if not only:
-            counted = re.findall(r"tune_durable: (\d+) exp", self.log.read_text(errors="replace"))
-            stored["experiments"] = int(counted[-1]) if counted else 0
-        if status not in (0, 1):
-            stored["code"] = None
-        self._stem.with_suffix(".json").write_text(json.dumps(stored, indent=1))
 
-    def _pytest(self, scratch, only):
+    def _experiments_in_log(self):
+        counted = re.findall(r"tune_durable: (\d+) exp", self.log.read_text(errors="replace"))
+        return int(counted[-1]) if counted else 0
+
+    def _pytest(self, scratch, outcomes, only):
         # In the checkout, pytest would import its unbuilt `ray` in place of the installed one.
         rays = self.checkout / "python/ray"
         shutil.copytree(rays / "tune/tests", scratch / "ray_tune_tests")
         for library in "tune", "train":
             shutil.copytree(rays / library / "tests", scratch / library / "tests")
         (scratch / "pytest.ini").touch()
-        outcomes = scratch / "outcomes"
-        outcomes.touch()
         target = f"ray_tune_tests/{self.file}"
         command = [
             *(sys.executable, "-m", "pytest", "-v", "--tb=short", "--durations=0"),
@@ -110,8 +124,4 @@ class Side:
                     kill_family(process.pid)
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)  # A Ray that a test has left running.
-        tests = {}
-        for note in map(json.loads, outcomes.read_text().splitlines()):
-            if tests.get(name := note.pop("test"), {}).get("outcome") != "failed":
-                tests[name] = note
-        return process.wait(), tests
+        return process.wait()
