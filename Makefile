@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# pip takes many minutes to find a boto3 that fits s3fs. Without bytecode, workers start slowly.
+INSTALL_INTO := $(BIN)/uv pip install --quiet --compile-bytecode --python
 SEEDS ?= 1 2 3 4 5
 
 export RAY_USAGE_STATS_ENABLED := 0
@@ -16,15 +18,16 @@ env: $(VENV)/.ready
 
 $(VENV)/.ready: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet uv
+	$(INSTALL_INTO) $(VENV) --editable '.[dev]'
 	touch $@
 
 # The AWS command line pins its own botocore, so it gets an environment of its own.
 awscli: .tools/awscli/bin/aws
 
-.tools/awscli/bin/aws:
+.tools/awscli/bin/aws: | env
 	$(PYTHON) -m venv .tools/awscli
-	.tools/awscli/bin/python -m pip install --quiet awscli
+	$(INSTALL_INTO) .tools/awscli awscli
 
 lint: env
 	$(BIN)/ruff check .

@@ -5,9 +5,10 @@ HEAVY := .tools/heavy
 # Each entry is a Python and a Ray: the oldest and the newest of both, and two Rays between.
 MATRIX ?= 3.10-2.36.1 3.11-2.40.0 3.12-2.49.2 3.13-newest
 
-$(HEAVY)/.ready: setup.cfg
+$(HEAVY)/.ready: setup.cfg | env
 	test -x $(HEAVY)/bin/python || $(PYTHON) -m venv $(HEAVY)
-	$(HEAVY)/bin/python -m pip install --quiet --editable '.[test]' 'ray[rllib,train]' torch==2.13.0
+	$(HEAVY)/bin/python -m pip install --quiet --no-deps torch==2.13.0
+	$(INSTALL_INTO) $(HEAVY) --editable '.[test]' 'ray[rllib,train]' torch==2.13.0
 	touch $@
 
 test-integrations: $(HEAVY)/.ready
@@ -18,14 +19,14 @@ bench-ppo: $(HEAVY)/.ready minio
 	$(HEAVY)/bin/python -m benchmarks --only ppo --out build/bench-ppo
 
 test-clusters: env
-	$(BIN)/python -m pip install --quiet 'ray[client,default]'
+	$(INSTALL_INTO) $(VENV) 'ray[client,default]'
 	$(BIN)/pytest tests/clusters
 
 # Under pyenv, PYENV_VERSION makes the shim of each version run.
-.tools/matrix-%/.ready: setup.cfg
+.tools/matrix-%/.ready: setup.cfg | env
 	python=$(word 1,$(subst -, ,$*)); ray=$(word 2,$(subst -, ,$*)); \
 	PYENV_VERSION=$$python python$$python -m venv $(@D) && \
-	$(@D)/bin/python -m pip install --quiet --editable '.[test]' \
+	$(INSTALL_INTO) $(@D) --editable '.[test]' \
 		"ray[tune]$$(test $$ray = newest || echo ==$$ray)"
 	touch $@
 

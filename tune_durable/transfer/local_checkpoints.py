@@ -69,6 +69,7 @@ class LocalFollower:
     ) -> None:
         self.label = f"The local copy of checkpoints in {wanted.folder}"
         self.timeout = timeout
+        self.goal = (wanted.metric, wanted.mode)
         self._wanted, self._folder, self._meter = wanted, Path(wanted.folder), meter
         if experiment.filesystem.type_name == "local" and self._folder.resolve().is_relative_to(
             Path(experiment.path).resolve()
@@ -95,7 +96,7 @@ class LocalFollower:
             self._follow(source, moment)
 
     def _follow(self, source: RetryingStore, moment: Moment) -> None:
-        ledger, goal = self._ledger, [self._wanted.metric, self._wanted.mode]
+        ledger, goal = self._ledger, list(self.goal)
         if ledger["run"] != (run := records.read_run(moment).id):
             # Another experiment's copies are not ours to remove, nor is its best ours to beat.
             ledger.update(run=run, copies=[], best=[])
@@ -139,7 +140,7 @@ class LocalFollower:
     def _better_than_best(
         self, kept: list[CheckpointRecord]
     ) -> tuple[CheckpointRecord, float] | None:
-        metric, mode = self._wanted.metric, self._wanted.mode
+        metric, mode = self.goal
         if not metric or not mode:
             return None
         if not (candidate := records.best_of(kept, lambda each: each.metrics, metric, mode)):

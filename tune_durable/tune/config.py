@@ -91,6 +91,10 @@ class DurableSyncConfig(compat.SyncConfig):
         self._lost_mirrors: list[str] | None = None
         _arm()
 
+    @property
+    def _was_stored(self) -> bool:
+        return self._lost_mirrors is not None
+
     def __bool__(self) -> bool:
         # Ray tests a sync config's truth before it uses one. That is how a config made before
         # `uninstall()` still takes effect.
@@ -176,7 +180,7 @@ def applicable(given: Any, forced: bool = False) -> DurableSyncConfig | None:
     The script's own comes first, then the installed one, then the one stored with the experiment.
     """
     durable = isinstance(given, DurableSyncConfig)
-    if durable and (given._lost_mirrors is None or installation.config is None):
+    if durable and (not given._was_stored or installation.config is None):
         chosen: DurableSyncConfig = given
         return chosen
     if not (installation.active or forced):

@@ -11,19 +11,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tune_durable.errors import LeaseLostError, OptionError, TuneDurableError
+from tune_durable.errors import LeaseLostError, TuneDurableError
 from tune_durable.figures import Diagnosis, PhaseFigures, diagnose
 from tune_durable.journal import layout, records
 from tune_durable.journal.moment import Change
 from tune_durable.journal.names import ROOT
 from tune_durable.threads import parallel_map
-from tune_durable.transfer.local_checkpoints import LocalCheckpoints, LocalFollower
-from tune_durable.transfer.mirror import Mirror
-from tune_durable.transfer.mirroring import MirrorFollower
-from tune_durable.transfer.session import Batch, Follower, Session, new_meters
+from tune_durable.transfer.session import Batch, Session, new_meters
 from tune_durable.tune import compat, config, loading, parts, space
 from tune_durable.tune.adopt import adopt
 from tune_durable.tune.capture import Capture
+from tune_durable.tune.followers import goal_of, local_goal, make_followers
 from tune_durable.tune.launch import ORIGIN, RESOLVERS, Launch, Origin
 from tune_durable.tune.opening import Opening
 from tune_durable.tune.pickling import Binding
@@ -77,7 +75,10 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         storage._timestamp = origin.timestamp if origin else storage._timestamp
         storage.staging_suffix = f"_{secrets.token_hex(3)}"
         self._scratch = Path(f"{storage.experiment_driver_staging_path}_scratch")
-        self._followers = self._make_followers()
+        self._goal = goal_of(controller, launch.mode)
+        self._followers = make_followers(
+            self.config, location, self._goal, self._scratch, self.meters["mirror"]
+        )
         self.session = Session(store, self._scratch, self.config.lease_timeout, self.meters)
         _open_managers.add(self)
         try:
@@ -88,58 +89,13 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
             self.capture = Capture(
                 controller, binding, opening.moment, self._scratch, self.meters["capture"]
             )
-            local = self.config.local_checkpoints
-            goal = local.with_goal(*self._goal()) if local else None
-            self.capture.references.keep_best(*((goal.metric, goal.mode) if goal else (None, None)))
+            self.capture.references.keep_best(*local_goal(self._followers))
             storage.on_change = self.capture.book.mark_dirty
             self._load(opening, resume_config)
         except BaseException:
             self.abandon()
             raise
         return opening.continues
-
-    def _make_followers(self) -> list[Follower]:
-        location, meter, timeout = (
-            self._storage.location,
-            self.meters["mirror"],
-            self.config.sync_timeout,
-        )
-        config.warn_of_lost_mirrors(self.config)
-        followers: list[Follower] = []
-        wanted = [*self.config.mirrors, *filter(None, [self.config.local_checkpoints])]
-        for number, each in enumerate(wanted):
-            try:
-                if isinstance(each, Mirror):
-                    scratch = self._scratch / f"mirror-{number}"
-                    followers.append(MirrorFollower(each, location, scratch, timeout, meter))
-                elif isinstance(each, LocalCheckpoints):
-                    followers.append(
-                        LocalFollower(each.with_goal(*self._goal()), location, timeout, meter)
-                    )
-            except OptionError as error:
-                if self.config._lost_mirrors is None:
-                    raise
-                # It was stored on another machine, and nobody has asked for it on this one.
-                logger.warning(
-                    "A stored option is left out: %s To give other options, use "
-                    "tune_durable.install(DurableSyncConfig(...)).",
-                    error,
-                )
-        return followers
-
-    def _goal(self) -> tuple[str | None, str | None]:
-        controller = self._controller
-        scheduler, checkpoints = controller._scheduler_alg, controller._trial_checkpoint_config
-        searcher = getattr(controller._search_alg, "searcher", None)
-        for metric, mode in [
-            (controller._metric, self._launch.mode),
-            (getattr(scheduler, "metric", None), getattr(scheduler, "_mode", None)),
-            (getattr(searcher, "metric", None), getattr(searcher, "mode", None)),
-            (checkpoints.checkpoint_score_attribute, checkpoints.checkpoint_score_order),
-        ]:
-            if isinstance(metric, str) and mode in ("min", "max"):
-                return metric, mode
-        return None, None
 
     def _load(self, opening: Opening, resume_config: Any) -> None:
         controller, capture, launch = self._controller, self.capture, self._launch
@@ -187,7 +143,7 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
             earlier.id if earlier else uuid.uuid4().hex,
             loading.versions(),
             earlier.started_at if earlier else time.time(),
-            *self._goal(),
+            *self._goal,
             plain_state_files=layout.plain_state_files(opening.entries),
         )
         first = capture.take()
