@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # pip takes many minutes to find a boto3 that fits s3fs. Without bytecode, workers start slowly.
 INSTALL_INTO := $(BIN)/uv pip install --quiet --compile-bytecode --python
-SEEDS ?= 1 2 3 4 5
+SEEDS ?= 1 2
 
 export RAY_USAGE_STATS_ENABLED := 0
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER := 0

@@ -149,3 +149,23 @@ def test_an_artifact_is_sent_once_unless_it_changes(here, bucket):
         )
     assert len([line for line in proxy.requests if "constant.bin" in line]) == 1
     assert bucket.contents(analysis.trials[0].path.partition("/")[2])["/changing.txt"] == b"4"
+
+
+def test_while_storage_is_away_changes_wait_on_disk_and_go_as_one_commit(here, bucket):
+    with Proxy(bucket.server.port) as proxy:
+        config, filesystem = DurableSyncConfig(commit_period=0), Server(proxy.port).pyarrow()
+        driven = Driven(bucket.name, config, filesystem=filesystem)
+        trial, manager = driven.start_trial(), driven.manager
+        driven.flush()
+        before = manager.figures
+        proxy.refuse = lambda line: True
+        for _ in range(200):
+            driven.report(trial)
+            manager._next_capture = 0  # However slow this machine is, a capture is due.
+            driven.controller.checkpoint()
+        assert manager.figures["capture"].rounds - before["capture"].rounds == 1
+        proxy.refuse = lambda line: False
+        driven.flush()
+        assert manager.figures["commit"].rounds - before["commit"].rounds <= 2
+        manager.abandon()
+    assert len(tune_durable.open_experiment(bucket.uri("exp")).results()) == 200
