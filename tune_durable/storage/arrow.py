@@ -69,7 +69,8 @@ class ArrowStore(Store):
         if source.stat().st_size <= CHUNK_BYTES:
             self.put(path, source.read_bytes())
             return
-        with source.open("rb") as file, self._open_for_writing(path) as stream:
+        filesystem = private_copy(self._given, streaming=True)
+        with source.open("rb") as file, self._open_for_writing(path, filesystem) as stream:
             for count, chunk in enumerate(iter(lambda: file.read(CHUNK_BYTES), b""), start=1):
                 stream.write(chunk)
                 # pyarrow queues parts without limit; a flush waits for them.
@@ -84,11 +85,11 @@ class ArrowStore(Store):
     def _open_for_reading(self, path: str) -> Any:
         return self._filesystem.open_input_stream(self._locate(path), compression=None)
 
-    def _open_for_writing(self, path: str) -> Any:
+    def _open_for_writing(self, path: str, filesystem: Any = None) -> Any:
         location = self._locate(path)
         if self._has_folders:
             self._filesystem.create_dir(posixpath.dirname(location))
-        return self._filesystem.open_output_stream(location, compression=None)
+        return (filesystem or self._filesystem).open_output_stream(location, compression=None)
 
     def _delete_file(self, location: str) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -56,11 +56,15 @@ def remember_secrets(filesystem: pyarrow.fs.FileSystem) -> None:
         keyless(fsspec_inside(filesystem) or filesystem)
 
 
-def private_copy(filesystem: pyarrow.fs.FileSystem) -> pyarrow.fs.FileSystem:
+def private_copy(
+    filesystem: pyarrow.fs.FileSystem, streaming: bool = False
+) -> pyarrow.fs.FileSystem:
     """An equivalent that takes one request for a small write, and leaves retries to us."""
     if filesystem.type_name != "s3":
         return filesystem
     options = native_options(filesystem)
+    # Background writes speed up the parts of one large file, but queue for Arrow's eight threads.
+    options["background_writes"] = streaming
     if "allow_delayed_open" in options:
         options["allow_delayed_open"] = True
     for name, seconds in ("connect_timeout", CONNECT_TIMEOUT), ("request_timeout", SILENCE_TIMEOUT):

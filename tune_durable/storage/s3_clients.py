@@ -40,9 +40,11 @@ class BotocoreClient:
         if endpoint and "://" not in endpoint:
             endpoint = f"{options['scheme']}://{endpoint}"
         settings: dict[str, Any] = dict(_CLIENT_SETTINGS)
+        # Hashing each part for its signature slows a large upload; its checksum still guards it.
+        settings["s3"] = {"payload_signing_enabled": False}
         if endpoint:
             style = "virtual" if options.get("force_virtual_addressing") else "path"
-            settings["s3"] = {"addressing_style": style}
+            settings["s3"]["addressing_style"] = style
         if options["anonymous"]:
             settings["signature_version"] = botocore.UNSIGNED
         if (proxy := options.get("proxy_options") or {}).get("host"):

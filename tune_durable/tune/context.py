@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 import pickle
 import time
 import weakref
@@ -26,8 +27,10 @@ UPLOADS_IN_FLIGHT = 2
 #: The attribute by which a worker tells the driver a checkpoint's files and what they cost.
 UPLOAD_REPORT = "_durable_upload"
 _CHECK_STAYS_FRESH = 5.0
-_OUR_FIELDS = ("config", "driver", "on_change", "staging_suffix", "_checked_at")
+_OUR_FIELDS = ("config", "driver", "on_change", "staging_suffix")
 
+#: When this process last found each driver's claim to be the newest.
+_checked_at: dict[Driver | None, float] = {}
 #: The contexts of the trials that run in this process.
 _on_this_worker: "weakref.WeakSet[DurableStorage]" = weakref.WeakSet()
 
@@ -42,7 +45,6 @@ class DurableStorage(compat.StorageContext):
     on_change: Callable[[Any], None] | None = None
     #: Two drivers on one cluster must not share a staging folder.
     staging_suffix = ""
-    _checked_at = -float("inf")
 
     @staticmethod
     def create(
@@ -128,7 +130,7 @@ class DurableStorage(compat.StorageContext):
     def _check_validation_file(self) -> None:
         if self.driver:
             Lease(self.syncer.store(self.experiment_fs_path), self.driver).check()
-            self._checked_at = time.monotonic()
+            _checked_at[self.driver] = time.monotonic()
 
     def persist_current_checkpoint(self, checkpoint: Any) -> Any:
         if checkpoint.filesystem.type_name == "local" and not Path(checkpoint.path).is_dir():
@@ -143,7 +145,9 @@ class DurableStorage(compat.StorageContext):
                 ),
             ]
             # Soon after the last check, this one need not hold the trial up.
-            overlap = time.monotonic() - self._checked_at < _CHECK_STAYS_FRESH
+            overlap = (
+                time.monotonic() - _checked_at.get(self.driver, -math.inf) < _CHECK_STAYS_FRESH
+            )
             _, files = parallel_map(lambda step: step(), steps, width=2 if overlap else 1)
         stored = type(checkpoint)(filesystem=self.storage_filesystem, path=self.checkpoint_fs_path)
         setattr(stored, UPLOAD_REPORT, {"files": files, "figures": meter.to_json()})
