@@ -24,6 +24,7 @@ from tests.support.drivers import (
 )
 from tests.support.proxy import Proxy
 from tests.support.s3 import free_port
+from tune_durable.errors import NoExperimentError
 
 SPEC = {
     "grid": [0.3, 0.5],
@@ -60,6 +61,15 @@ def kill_node(node):
             kill_family(each.process.pid)
 
 
+def committed_step(bucket):
+    """Of the slowest trial."""
+    time.sleep(0.3)
+    with contextlib.suppress(NoExperimentError):
+        trials = tune_durable.open_experiment(bucket.uri("exp")).trials
+        return min((trial.last_result.get("step", 0) for trial in trials), default=0)
+    return 0
+
+
 def assert_finished(bucket, tmp_path, trials=2):
     experiment = checks.write_files(bucket.contents("exp/"), tmp_path)
     checks.assert_each_step_once(experiment, trials, steps=SPEC["config"]["steps"])
@@ -81,13 +91,7 @@ def test_trials_outlive_a_worker_node_and_then_the_head(bucket, tmp_path):
             cluster.remove_node(nodes[0], allow_graceful=False)
             proxy.refuse = lambda line: False
             cluster.add_node(num_cpus=1, object_store_memory=100 << 20)
-
-            def both_went_on():
-                trials = tune_durable.open_experiment(bucket.uri("exp")).trials
-                time.sleep(0.3)
-                return min(trial.last_result.get("step", 0) for trial in trials) >= 6
-
-            wait_until(both_went_on, "the trial to continue elsewhere")
+            wait_until(lambda: committed_step(bucket) >= 6, "the trial to continue elsewhere")
             kill_family(driver.process.pid)
             driver.die()
         assert stalled.is_set()
@@ -109,9 +113,7 @@ def test_through_ray_client_a_lost_cluster_is_resumed(bucket, tmp_path, install)
         with cluster_of(0, num_cpus=2, ray_client_server_port=port):
             driver = Driver(f"ray://127.0.0.1:{port}", SPEC, bucket.uri(), **job)
             if first:
-                wait_until(
-                    lambda: any("checkpoint_000005" in key for key in bucket.contents()), "steps"
-                )
+                wait_until(lambda: committed_step(bucket) >= 5, "steps")
                 kill_family(driver.process.pid)
                 driver.die()
             else:
