@@ -11,12 +11,13 @@ from tune_durable.transfer.inventory import Inventory
 from tune_durable.tune import compat
 
 #: Set while Tune registers a durable trial's checkpoint: it takes over what Tune would delete.
-releasing: ContextVar[Callable[[Any, str], bool] | None] = ContextVar("releasing", default=None)
+releasing: ContextVar[Callable[[Any, str], None] | None] = ContextVar("releasing", default=None)
 
 
 def delete_or_release(original: Callable[..., None], fs: Any, fs_path: str) -> None:
-    release = releasing.get()
-    if not (release and release(fs, fs_path)):
+    if release := releasing.get():
+        release(fs, fs_path)
+    else:
         original(fs=fs, fs_path=fs_path)
 
 

@@ -194,11 +194,10 @@ class ExactSteps(TrialQueue):
                 PhaseFigures.from_json(report["figures"])
             )
 
-    def _release(self, filesystem: Any, path: str) -> bool:
+    def _release(self, filesystem: Any, path: str) -> None:
         """Takes over a checkpoint that Tune would delete now. One from elsewhere is left alone."""
         if inside := self._capture.binding.relative(filesystem, path):
             self._capture.references.release(inside)
-        return True
 
     def _process_trial_failure(self, trial: Any, exception: Exception) -> None:
         tracked = self._capture.book[trial]
