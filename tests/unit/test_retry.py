@@ -1,4 +1,5 @@
 import errno
+import itertools
 import random
 import traceback
 from dataclasses import replace
@@ -78,8 +79,12 @@ def test_pauses_grow_up_to_a_cap_and_differ_between_clients():
         store.put("file", b"x")
     pauses = first.clock.sleeps
     assert pauses[0] <= 0.1
-    assert pauses[:6] == sorted(pauses[:6])
-    assert all(2.5 <= pause <= 5 for pause in pauses[6:])
+    # One pause is cut short, to find out in time whether this is an outage.
+    ends = itertools.accumulate(pauses)
+    full = [pause for pause, end in zip(pauses, ends, strict=True) if end != pytest.approx(5.1)]
+    assert len(full) == len(pauses) - 1
+    assert full[:6] == sorted(full[:6])
+    assert all(2.5 <= pause <= 5 for pause in full[6:])
     assert set(pauses).isdisjoint(second.clock.sleeps)
     assert first.meter.read().retries == len(pauses)
     assert random.getstate() == global_state
@@ -108,6 +113,14 @@ def test_requests_that_give_up_and_come_again_still_make_one_warning(caplog):
         except StorageError as error:
             assert "timed out. Check the endpoint" in str(error)
     assert ["is back after" in message for message in caplog.messages] == [False, True]
+
+
+@pytest.mark.parametrize("seconds", [5.5, 8])
+def test_a_short_outage_is_reported_whatever_the_pauses(caplog, seconds):
+    for seed in range(200):
+        caplog.clear()
+        failing(away_for(seconds), seed=seed).put("file", b"x")
+        assert ["is back after" in message for message in caplog.messages] == [False, True], seed
 
 
 def test_a_hiccup_is_not_worth_a_warning(caplog):

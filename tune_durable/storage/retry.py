@@ -147,11 +147,15 @@ class RetryingStore(Store):
                     self._raise_unless_passing(error, verb, path, first_try, first_seen)
                 else:
                     break
-                is_outage = self.clock.monotonic() - first_try >= _OUTAGE_AFTER
-                if is_outage and not in_outage and self.patience > BRIEF_PATIENCE:
-                    in_outage = True
-                    self.health.begin_outage(self.label, first_try)
-                self.clock.sleep(pause * self.jitter.uniform(0.5, 1))
+                wait = pause * self.jitter.uniform(0.5, 1)
+                if not in_outage and self.patience > BRIEF_PATIENCE:
+                    until_outage = first_try + _OUTAGE_AFTER - self.clock.monotonic()
+                    if until_outage <= 0:
+                        in_outage = True
+                        self.health.begin_outage(self.label, first_try)
+                    else:  # A long pause must not carry a whole outage past its warning.
+                        wait = min(wait, until_outage + _FIRST_PAUSE)
+                self.clock.sleep(wait)
                 pause = min(pause * 2, _LONGEST_PAUSE)
                 lost = self.clock.monotonic() - started
                 self.meter.add(PhaseFigures(retries=1, retry_seconds=lost))
