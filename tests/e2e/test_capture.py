@@ -30,6 +30,25 @@ def test_a_trial_that_was_saving_for_a_pause_catches_up_after_two_kills(here, tm
         assert [trial.trial_id for trial in resumed._catching_up] == [pausing.trial_id]
 
 
+def test_the_windows_of_last_values_come_back_as_tune_keeps_them(here, tmp_path):
+    driven = Driven(tmp_path, DurableSyncConfig())
+    trial = driven.start_trial()
+    for _ in range(7):
+        driven.report(trial)
+    driven.controller.stop_trial(trial)
+    driven.flush()
+
+    [in_plain_ray] = tune.ExperimentAnalysis(str(tmp_path / "exp")).trials
+    [resumed] = TuneController(
+        storage=driven.controller._storage, resume_config=tune.ResumeConfig()
+    ).get_trials()
+
+    for loaded in in_plain_ray, resumed:
+        assert loaded.metric_n_steps == trial.metric_n_steps
+        windows = loaded.metric_n_steps["metric_0"].values()
+        assert [(len(window), window.maxlen) for window in windows] == [(5, 5), (7, 10)]
+
+
 def test_a_class_of_the_script_is_the_scripts_again_after_a_resume(tmp_path, monkeypatch):
     def define():
         return enum.Enum("Phase", ["WARM", "ARMED"], module="__main__")

@@ -206,12 +206,11 @@ class _Pickler(cloudpickle.CloudPickler):
         self._names = {} if for_view else {id(each): name for name, each in binding.named.items()}
 
     def reducer_override(self, value: Any) -> Any:
+        if value is bind:  # By its name, without cloudpickle's search of the modules.
+            return NotImplemented
         if id(value) in self._names:
             return bind, ("named", self._names[id(value)])
-        kind: Any = type(value)
-        if kind.__module__ != "collections" and (recipe := self._reduce(kind, value)):
-            return recipe
-        return super().reducer_override(value)
+        return self._reduce(type(value), value) or super().reducer_override(value)
 
     def _reduce(self, kind: Any, value: Any) -> Any:
         binding = self._binding

@@ -24,15 +24,32 @@ START = Mark(0, {})
 Statistics = tuple[dict[str, Any], dict[str, Any]]
 
 
-def copy_statistics(analysis: dict[str, Any], windows: dict[str, Any]) -> Statistics:
-    return (
-        {metric: dict(values) for metric, values in analysis.items()},
-        {metric: {n: last.copy() for n, last in each.items()} for metric, each in windows.items()},
-    )
+def frozen_windows(windows: dict[str, Any]) -> dict[str, Any]:
+    """Tune keeps two deques for each metric, and tuples pickle many times faster."""
+    return {
+        metric: {n: tuple(last) for n, last in each.items()} for metric, each in windows.items()
+    }
+
+
+def live_windows(windows: dict[str, Any]) -> dict[str, Any]:
+    return {
+        metric: {n: deque(last, maxlen=int(n)) for n, last in each.items()}
+        for metric, each in windows.items()
+    }
+
+
+def _copy(analysis: dict[str, Any]) -> dict[str, Any]:
+    return {metric: dict(values) for metric, values in analysis.items()}
 
 
 def statistics_of(trial: Any) -> Statistics:
-    return copy_statistics(trial.metric_analysis, trial.metric_n_steps)
+    return _copy(trial.metric_analysis), frozen_windows(trial.metric_n_steps)
+
+
+def set_statistics(trial: Any, statistics: Statistics) -> None:
+    analysis, windows = statistics
+    trial.run_metadata.metric_analysis = _copy(analysis)
+    trial.run_metadata.metric_n_steps = live_windows(windows)
 
 
 @dataclass

@@ -1,9 +1,11 @@
 """Renders `experiment_state-*.json` as plain Ray reads it: Ray's classes only, and no keys."""
 
+import io
 import json
 import pickle
 from collections import deque
 from collections.abc import Iterable
+from types import MappingProxyType
 from typing import Any
 
 from ray.tune.experiment import Trial
@@ -36,6 +38,7 @@ class StateFile:
         for name in Trial._nonjson_fields:
             state[name] = self._pickled(state.get(name))["value"]
         metadata = {k: v for k, v in vars(trial.run_metadata).items() if k != "_cached_json"}
+        metadata["metric_n_steps"] = self._pickled_windows(trial.metric_n_steps)
         part = json.dumps([self._encoder.encode(state), self._encoder.encode(metadata)]).encode()
         self._parts[trial.trial_id] = (len(part), frame.compress(part))
 
@@ -52,7 +55,23 @@ class StateFile:
         return join
 
     def _pickled(self, value: Any) -> dict[str, str]:
-        # There are two deques of numbers for each metric, and the plain pickler is far quicker.
-        simple = value is None or (type(value) is deque and set(map(type, value)) <= {int, float})
-        data = pickle.dumps(value, 4) if simple else self._binding.dumps(value, for_view=True)
-        return {"_type": compat.PICKLE_FALLBACK, "value": data.hex()}
+        data = pickle.dumps(None) if value is None else self._binding.dumps(value, for_view=True)
+        return _fallback(data)
+
+    def _pickled_windows(self, windows: dict[str, Any]) -> dict[str, str]:
+        """One pickle for all of a trial's deques; Ray makes one for each, and reads both alike."""
+        buffer = io.BytesIO()
+        try:
+            _WindowPickler(buffer, protocol=4).dump(windows)
+        except (pickle.PicklingError, AttributeError):  # A user's own kind of number.
+            return self._pickled(windows)
+        return _fallback(buffer.getvalue())
+
+
+class _WindowPickler(pickle.Pickler):
+    # A deque's own reduction searches its class for slots each time.
+    dispatch_table = MappingProxyType({deque: lambda last: (deque, (tuple(last), last.maxlen))})
+
+
+def _fallback(data: bytes) -> dict[str, str]:
+    return {"_type": compat.PICKLE_FALLBACK, "value": data.hex()}

@@ -17,7 +17,7 @@ from tune_durable.journal.records import CheckpointRecord, checkpoint_index
 from tune_durable.tune import checkpoints
 from tune_durable.tune.context import UPLOAD_REPORT, UPLOADS_IN_FLIGHT
 from tune_durable.tune.logs import FILE_LOGGERS
-from tune_durable.tune.progress import copy_statistics, statistics_of
+from tune_durable.tune.progress import set_statistics, statistics_of
 from tune_durable.tune.trial_queue import TrialQueue
 from tune_durable.tune.trials import Tracked
 
@@ -62,8 +62,7 @@ class ExactSteps(TrialQueue):
             self._capture.staging.cut_logs(trial.relative_logdir, progress.mark.sizes)
         progress.logged, progress.first_in_line = progress.mark.steps, False
         progress.statistics = progress.statistics or statistics_of(trial)
-        metadata = trial.run_metadata
-        metadata.metric_analysis, metadata.metric_n_steps = copy_statistics(*progress.statistics)
+        set_statistics(trial, progress.statistics)
         progress.recent.clear()
         aside = Path(trial.local_path, SET_ASIDE_FILE)
         if progress.replaying and progress.added_keys and aside.exists():

@@ -11,7 +11,7 @@ from tune_durable.journal import records
 from tune_durable.journal.moment import Moment
 from tune_durable.tune.checkpoints import References
 from tune_durable.tune.pickling import Binding
-from tune_durable.tune.progress import START, Mark, Progress
+from tune_durable.tune.progress import START, Mark, Progress, frozen_windows, live_windows
 
 _TRIAL_PICKLE = records.PICKLE + records.TRIAL
 _CHECKPOINT_PICKLE = records.PICKLE + records.CHECKPOINT
@@ -108,7 +108,10 @@ class TrialBook:
                 "latest_checkpoint": tracked.latest_path,
             }
         )
-        metadata = vars(trial.run_metadata)
+        metadata = {
+            **vars(trial.run_metadata),
+            "metric_n_steps": frozen_windows(trial.metric_n_steps),
+        }
         changed[_TRIAL_PICKLE + trial.trial_id] = self._binding.dumps(
             {
                 "trial": {k: v for k, v in vars(trial).items() if k not in _OF_THIS_PROCESS},
@@ -190,6 +193,7 @@ def _load_trial(
     vars(trial).update(stored["trial"], stub=stub or stored["trial"]["stub"])
     trial.status = sys.intern(trial.status)  # Tune compares these by identity.
     vars(trial.run_metadata).update(stored["metadata"])
+    trial.run_metadata.metric_n_steps = live_windows(trial.metric_n_steps)
     tracked = Tracked(trial, stored["order"], Progress.from_stored(stored["progress"]))
     tracked.checkpoint_count = stored["checkpoint_count"]
     latest = stored["latest"]
