@@ -66,6 +66,15 @@ def test_raising_num_samples_continues_the_same_search(here, tmp_path, searcher)
     assert len(extended) == 12
 
 
+def test_num_samples_can_be_raised_in_the_middle_of_a_search(here, tmp_path):
+    spec = {"at_once": 1, "config": {"steps": 1}}
+    searches.run_until(2, {**spec, "samples": 4}, tmp_path, DurableSyncConfig(auto_resume=True))
+
+    results = again({**spec, "samples": 6}, tmp_path)
+
+    assert [result.metrics["trial_id"][-1] for result in results] == list("012345")
+
+
 def test_a_second_run_warns_and_leaves_the_first_whole_and_restorable(here, tmp_path, messages):
     spec = {"grid": [0.3], "one_dirname": True, "keep": 1}
     searches.run_until(3, spec, tmp_path, DurableSyncConfig())

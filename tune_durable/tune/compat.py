@@ -145,6 +145,9 @@ make_trial_parser = _load("ray.tune.experiment.config_parser", "_make_parser")
 RefResolver, FunctionResolver = _placeholder._RefResolver, _placeholder._FunctionResolver
 resolve_placeholders = _placeholder.resolve_placeholders
 UNRESOLVED_CONFIG = "_Trial__unresolved_config"
+#: Older Rays leave this chain in the searcher's state. It holds each iterator a second time, and
+#: a resume would advance that copy.
+TRIAL_CHAIN = "_trial_iter"
 PICKLE_FALLBACK = "CLOUDPICKLE_FALLBACK"
 
 # Up to 2.42, Tune's own SyncConfig only raises, and Train's is the one to use.

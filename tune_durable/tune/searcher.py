@@ -87,6 +87,7 @@ class SearcherState:
             iterators.append(iterator)
         live_trials = sorted(generator["_live_trials"])
         state["basic"] = {**generator, "_iterators": iterators, "_live_trials": live_trials}
+        state["basic"].pop(compat.TRIAL_CHAIN, None)
         return stored
 
     def restore(self, stored: Mapping[str, bytes]) -> None:
@@ -121,7 +122,8 @@ class SearcherState:
                 iterator.variants = compat.VariantIterator(points[-left:])
                 self._grids[number] = iterator.variants.iterable
         live_trials = set(state["basic"]["_live_trials"])
-        self._algorithm.set_state({**state["basic"], "_live_trials": live_trials})
+        no_chain: dict[str, Any] = {compat.TRIAL_CHAIN: None, "_trial_generator": []}
+        self._algorithm.set_state({**state["basic"], **no_chain, "_live_trials": live_trials})
 
     def view_files(self, session: str) -> dict[str, bytes]:
         if _is_basic(self._algorithm):
