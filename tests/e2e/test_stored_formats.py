@@ -1,7 +1,8 @@
 """What a release has stored opens whole, and resumes, in every later one.
 
 Each folder of `tests/formats/` was written by the format version that it is named after, from
-`SPEC`: once to its end, and once until its sixth result. Never rewrite one.
+`SPEC`: once to its end, and once until its sixth result. Each is from the oldest Ray and Python
+that it supported, so that all later ones must open it. Never rewrite one.
 """
 
 import shutil
