@@ -50,7 +50,9 @@ class Bench:
                 if job["durable"]:
                     sample |= self._inspect(bucket.uri("exp") if bucket else f"{folder}/exp")
                 if then_open and name in (OURS, PYARROW, S3FS):
-                    self._run("workloads", "opening", name, {**job, "open": True})
+                    self._run("workloads", "opening", name, {**job, "open": "analysis"})
+                if then_open and name == OURS:
+                    self._run("workloads", "restoring", name, {**job, "open": "tuner"})
                 if bucket:
                     self._open(bucket.uri()).delete_folder("exp")
 

@@ -48,7 +48,7 @@ def other_rows(samples):
             share = spread(ours, lambda s: 100 * s["capture_seconds"] / s["seconds"])
             yield f"| {work}: requests allowed | {budget:,.0f} |"
             yield f"| {work}: capture, % of the run | {share} |"
-    for work in "opening", "opening 10,000 trials":
+    for work in "opening", "restoring", "opening 10,000 trials":
         for name, each in samples.get(work, {}).items():
             cost = f"{spread(each, digits=2)} s, {spread(each, 'requests', 0)} requests"
             yield f"| {work}: {name} | {cost} |"

@@ -115,10 +115,13 @@ def open_results(job, filesystem):
         import tune_durable
 
         tune_durable.install()
-    started = time.perf_counter()
-    analysis = tune.ExperimentAnalysis(f"{job['path']}/exp", storage_filesystem=filesystem)
+    path, started = f"{job['path']}/exp", time.perf_counter()
+    if job["open"] == "tuner":
+        results = tune.Tuner.restore(path, train, storage_filesystem=filesystem).get_results()
+    else:
+        results = tune.ResultGrid(tune.ExperimentAnalysis(path, storage_filesystem=filesystem))
     seconds = time.perf_counter() - started
-    check_complete(job, analysis.trial_dataframes.values())
+    check_complete(job, [result.metrics_dataframe for result in results])
     return {"seconds": seconds}
 
 
