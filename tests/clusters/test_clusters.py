@@ -39,6 +39,8 @@ def cluster_of(worker_nodes, **head):
     """The head has no CPUs, so every trial runs on a worker node."""
     with short_temp_folder() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT))
+        # Ray's client proxy forks among gRPC's threads, whose fork handlers can crash the child.
+        patch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
         small = {"object_store_memory": 100 << 20}
         head = {"num_cpus": 0, "include_dashboard": False, "temp_dir": folder, **small, **head}
         cluster = Cluster(initialize_head=True, head_node_args=head)
@@ -47,7 +49,11 @@ def cluster_of(worker_nodes, **head):
             for number in range(worker_nodes):
                 (temp := Path(folder, f"n{number}")).mkdir()
                 patch.setenv("TMPDIR", str(temp))
-                nodes.append(cluster.add_node(num_cpus=1, temp_dir=str(temp), **small))
+                nodes.append(
+                    cluster.add_node(
+                        num_cpus=1, temp_dir=str(temp), include_log_monitor=True, **small
+                    )
+                )
             yield cluster, nodes
         finally:
             for node in cluster.list_all_nodes():

@@ -65,7 +65,7 @@ def files_of(folder):
 
 def write_files(files, folder):
     for name, data in files.items():
-        if not name.endswith("/"):
+        if name and not name.endswith("/"):  # Others are the folder markers of plain Ray.
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(data)
     return Path(folder)
