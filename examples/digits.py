@@ -17,6 +17,11 @@ from sklearn.neural_network import MLPClassifier
 
 from tune_durable import DurableSyncConfig
 
+try:
+    from ray.tune import Checkpoint, CheckpointConfig, RunConfig, get_checkpoint, report
+except ImportError:  # Before Ray 2.43.
+    from ray.train import Checkpoint, CheckpointConfig, RunConfig, get_checkpoint, report
+
 PASSES_PER_EPOCH = 10
 
 
@@ -25,7 +30,7 @@ def train(config):
     train_x, test_x, train_y, test_y = train_test_split(images / 16, labels, random_state=0)
 
     done, model = 0, MLPClassifier(config["width"], learning_rate_init=config["lr"], random_state=0)
-    if checkpoint := tune.get_checkpoint():
+    if checkpoint := get_checkpoint():
         with checkpoint.as_directory() as folder:
             done, model = pickle.loads(Path(folder, "model.pkl").read_bytes())
 
@@ -34,9 +39,9 @@ def train(config):
             model.partial_fit(train_x, train_y, classes=range(10))
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "model.pkl").write_bytes(pickle.dumps((epoch, model)))
-            tune.report(
+            report(
                 {"accuracy": model.score(test_x, test_y), "epoch": epoch},
-                checkpoint=tune.Checkpoint.from_directory(folder),
+                checkpoint=Checkpoint.from_directory(folder),
             )
 
 
@@ -55,10 +60,10 @@ def search(storage_path, sync_config, trials=12, epochs=20):
             scheduler=ASHAScheduler(grace_period=8, reduction_factor=2),
             reuse_actors=True,
         ),
-        run_config=tune.RunConfig(
+        run_config=RunConfig(
             name="digits",
             storage_path=storage_path,
-            checkpoint_config=tune.CheckpointConfig(2, checkpoint_score_attribute="accuracy"),
+            checkpoint_config=CheckpointConfig(2, checkpoint_score_attribute="accuracy"),
             sync_config=sync_config,
         ),
     ).fit()

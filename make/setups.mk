@@ -22,16 +22,16 @@ test-clusters: env
 	$(INSTALL_INTO) $(VENV) 'ray[client,default]'
 	$(BIN)/pytest tests/clusters
 
-# Under pyenv, PYENV_VERSION makes the shim of each version run.
+# Under pyenv, PYENV_VERSION makes the shim of each version run. Older Rays need GPy for PB2.
 .tools/matrix-%/.ready: setup.cfg | env
 	python=$(word 1,$(subst -, ,$*)); ray=$(word 2,$(subst -, ,$*)); \
 	PYENV_VERSION=$$python python$$python -m venv $(@D) && \
 	$(INSTALL_INTO) $(@D) --editable '.[test]' \
-		"ray[tune]$$(test $$ray = newest || echo ==$$ray)"
+		$$(test $$ray = newest && echo 'ray[tune]' || echo "ray[tune]==$$ray" GPy)
 	touch $@
 
 test-matrix: $(MATRIX:%=.tools/matrix-%/.ready) env awscli
-	for entry in $(MATRIX); do \
-		.tools/matrix-$$entry/bin/pytest -n 2 --dist worksteal tests/e2e $(ARGS) || exit 1; \
-	done
 	OLDER_PYTHON=.tools/matrix-3.11-2.40.0/bin/python $(BIN)/pytest tests/matrix
+	status=0; for entry in $(MATRIX); do \
+		.tools/matrix-$$entry/bin/pytest -n 2 --dist worksteal tests/e2e $(ARGS) || status=1; \
+	done; exit $$status

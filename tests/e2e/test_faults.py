@@ -67,27 +67,32 @@ def test_a_second_driver_is_refused_and_a_frozen_one_harms_nothing(here, drive, 
 
 def test_through_an_outage_the_loop_goes_on_and_workers_wait(here, bucket, tmp_path, messages):
     seconds = float(os.environ.get("SOAK_OUTAGE", 8))
-    space = {"steps": 30, "pause": 0.3, "every": tune.grid_search([0, 3])}
-    spec, during = {"grid": [0.5], "config": space, "keep": 1}, []
+    space = {"steps": 40, "pause": 0.3, "every": tune.grid_search([0, 3])}
+    spec, during, heard_from = {"grid": [0.5], "config": space, "keep": 1}, [], set()
 
     class Watch(searches.Watcher):
         def on_trial_result(self, iteration, trials, trial, result, **info):
             if proxy.refuse("") and not trial.config["every"]:
                 during.append(result["step"])
+            # A worker that is still starting would wait for storage too.
+            if trial not in heard_from:
+                heard_from.add(trial)
+                if len(heard_from) == 2:
+                    go_away()
 
     def go_away():
         back = time.monotonic() + seconds
         proxy.refuse = lambda line: time.monotonic() < back
 
     with Proxy(bucket.server.port) as proxy:
-        filesystem, callbacks = Server(proxy.port).pyarrow(), [Watch(), searches.At(4, go_away)]
+        filesystem, callbacks = Server(proxy.port).pyarrow(), [Watch()]
         results = searches.tuner_of(
             spec, bucket.name, DurableSyncConfig(), filesystem, callbacks
         ).fit()
 
     assert results.num_errors == 0
     assert len(during) >= 10
-    checks.assert_each_step_once(checks.write_files(bucket.contents("exp/"), tmp_path), 2, 30)
+    checks.assert_each_step_once(checks.write_files(bucket.contents("exp/"), tmp_path), 2, 40)
     assert [re.search("not answering|is back", m)[0] for m in messages] == [
         "not answering",
         "is back",

@@ -42,7 +42,7 @@ def test_a_bare_restore_on_a_new_machine_loses_at_most_three_steps(start, tmp_pa
 def test_tune_run_resumes_a_class_trainable_after_a_move(drive, tmp_path):
     spec = {**GRID, "class": True, "config": {"steps": 9, "every": 4, "pause": 0.15}}
     job = {"mode": "run", "resume": "AUTO", "durable": QUICK}
-    drive(spec, tmp_path / "a", kill={"after": 13}, **job).die()
+    drive(spec, tmp_path / "a", kill_at="steps past a checkpoint", **job).die()
     (tmp_path / "a").rename(tmp_path / "b")
 
     second = drive(spec, tmp_path / "b", **{**job, "resume": True, "install": True}).succeed()
@@ -96,7 +96,7 @@ def test_a_folder_moves_to_a_bucket_and_the_finished_view_holds_no_key(drive, bu
 def test_borrowed_checkpoints_survive_a_kill_and_a_move(drive, tmp_path, scheduler):
     config = {"steps": 10, "pause": 0.1}
     spec = {"grid": [0.01, 0.02, 0.9, 0.95], "scheduler": scheduler, "keep": 1, "config": config}
-    drive(spec, tmp_path / "a", kill_on_borrow=True).die()
+    drive(spec, tmp_path / "a", kill_at="borrowed checkpoint").die()
     (tmp_path / "a").rename(tmp_path / "b")
     store = LocalStore(tmp_path / "b/exp")
     policy = read_files(store, read_moment(store))["pbt_global.txt"]

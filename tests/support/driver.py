@@ -40,14 +40,24 @@ def announce_steps(job):
     JsonLoggerCallback.log_trial_result = logged
 
 
-def die_once_a_checkpoint_is_borrowed():
+MOMENTS = {
+    "borrowed checkpoint": lambda trial: not trial.checkpoint.path.startswith(trial.path),
+    "steps past a checkpoint": lambda trial: (
+        trial.status == "RUNNING"
+        and trial.last_result["step"] == trial.latest_checkpoint_result.metrics["step"] + 2
+    ),
+}
+
+
+def die_once_committed(is_the_moment):
+    """For a test that needs the kill to leave one kind of moment, however busy the machine is."""
     from tune_durable.tune.controller import DurableController
 
     step = DurableController.step
 
     def watched(self):
         step(self)
-        if any(t.checkpoint and not t.checkpoint.path.startswith(t.path) for t in self._trials):
+        if any(trial.checkpoint and is_the_moment(trial) for trial in self._trials):
             self._checkpoint_manager.flush_journal(60)
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -55,8 +65,8 @@ def die_once_a_checkpoint_is_borrowed():
 
 
 def main(job):
-    if job.get("kill_on_borrow"):
-        die_once_a_checkpoint_is_borrowed()
+    if moment := job.get("kill_at"):
+        die_once_committed(MOMENTS[moment])
     if job.get("without_package"):
         sys.modules["tune_durable"] = None
     announce_steps(job)
@@ -72,6 +82,11 @@ def main(job):
         if job.get("install"):
             tune_durable.install(config)
             config = None
+    callbacks = []
+    if job.get("with_callback"):
+        from tune_durable import DurableCallback
+
+        callbacks.append(DurableCallback())
     if job.get("user_handler"):
 
         def handler(number, frame):
@@ -100,7 +115,7 @@ def main(job):
         results = tune.ResultGrid(analysis)
     else:
         if mode == "fit":
-            tuner = searches.tuner_of(spec, job["path"], config, filesystem)
+            tuner = searches.tuner_of(spec, job["path"], config, filesystem, callbacks)
         else:
             assert tune.Tuner.can_restore(job["path"], filesystem)
             trainable = searches.trainable_of(spec)
