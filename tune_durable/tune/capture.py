@@ -71,8 +71,9 @@ class Capture:
 
     def take(self, last: bool = False) -> Batch:
         """Everything that has changed. `last` says that this driver takes no further step."""
-        started, cpu_started = time.monotonic(), time.thread_time()
         with compat.datasets_by_lineage():
+            # The first entry sets up Ray's serializers, as Tune's first remote call would.
+            started, cpu_started = time.monotonic(), time.thread_time()
             batch = self._take_trials(everywhere=last)
             # Waiting for the GIL or a core is no reason to commit less often.
             trials_cost = time.thread_time() - cpu_started
