@@ -11,6 +11,7 @@ from tests.support.driven import Driven
 from tune_durable import DurableSyncConfig
 from tune_durable.storage.location import locate
 from tune_durable.tune.pickling import Binding
+from tune_durable.tune.space import describe
 
 
 def test_a_trial_that_was_saving_for_a_pause_catches_up_after_two_kills(here, tmp_path):
@@ -47,6 +48,20 @@ def test_the_windows_of_last_values_come_back_as_tune_keeps_them(here, tmp_path)
         assert loaded.metric_n_steps == trial.metric_n_steps
         windows = loaded.metric_n_steps["metric_0"].values()
         assert [(len(window), window.maxlen) for window in windows] == [(5, 5), (7, 10)]
+
+
+def test_a_distribution_is_described_alike_on_every_ray():
+    def described(domain):
+        return describe({"x": domain})["x",][1]
+
+    assert described(tune.qloguniform(1, 8, 1)) == {
+        "Float": {
+            "lower": 1,
+            "upper": 8,
+            "sampler": {"Quantized": {"sampler": {"LogUniform": {}}, "q": 1}},
+        }
+    }
+    assert described(tune.randn(1, 2))["Float"]["sampler"] == {"Normal": {"mean": 1, "sd": 2}}
 
 
 def test_a_class_of_the_script_is_the_scripts_again_after_a_resume(tmp_path, monkeypatch):

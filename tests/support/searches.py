@@ -218,7 +218,8 @@ def trainable_of(spec):
 
 def space_of(spec):
     x = tune.grid_search(spec["grid"]) if "grid" in spec else tune.uniform(0, 1)
-    return {"x": x, "steps": 4, "every": 1, **spec.get("config", {})}
+    drawn = {name: getattr(tune, name)(*of) for name, of in spec.get("distributions", {}).items()}
+    return {"x": x, "steps": 4, "every": 1, **drawn, **spec.get("config", {})}
 
 
 def checkpoint_config_of(spec):

@@ -22,6 +22,8 @@ Space = dict[KeyPath, tuple[str, Any]]
 
 _PATH = re.compile(r"/|~|\.\.?[/\\]|\\\\|[A-Za-z]:[/\\]|[A-Za-z][A-Za-z0-9+.-]+://")
 _PLACEHOLDERS = (compat.RefResolver.TOKEN, compat.FunctionResolver.TOKEN)
+# What decides a distribution. Its other attributes come and go with Ray's versions.
+_PARAMETERS = ("lower", "upper", "categories", "func", "sampler", "q", "mean", "sd")
 
 
 def describe(config: Any, resolvers: Mapping[KeyPath, list[Any]] | None = None) -> Space:
@@ -81,7 +83,8 @@ def _outline(value: Any, objects: Mapping[str, Any]) -> Any:
     if isinstance(value, list | tuple):
         return [_outline(inner, objects) for inner in value]
     if type(value).__module__ == Domain.__module__:
-        return {type(value).__name__.strip("_"): _outline(vars(value), objects)}
+        parameters = {name: vars(value)[name] for name in _PARAMETERS if name in vars(value)}
+        return {type(value).__name__.strip("_"): _outline(parameters, objects)}
     return value.item() if hasattr(value, "item") else value
 
 
