@@ -23,6 +23,7 @@ from tune_durable.tune.checkpoints import pass_stored
 from tune_durable.tune.config import DurableSyncConfig
 from tune_durable.tune.context import DurableStorage
 from tune_durable.tune.pickling import Binding
+from tune_durable.tune.progress import set_statistics
 from tune_durable.tune.resume import fall_back_if_gone
 from tune_durable.tune.searcher import stored_view_files
 from tune_durable.tune.state_file import StateFile
@@ -141,12 +142,14 @@ def _export(
 
 
 def _ready_for_plain_ray(tracked: Tracked, inventory: Inventory, files: dict[str, bytes]) -> None:
-    """Plain Ray would reuse checkpoint numbers, and repeat the rows past the checkpoint."""
+    """Plain Ray would reuse checkpoint numbers, and count the steps past the checkpoint twice."""
     trial = tracked.trial
     trial.stub = False
     pass_stored(trial, inventory)
     if trial.is_finished():
         return
+    if tracked.progress.statistics:
+        set_statistics(trial, tracked.progress.statistics)
     folder = trial.relative_logdir
     for path in [p for p in files if p.startswith(f"{folder}/") and is_log(p[len(folder) + 1 :])]:
         keep = tracked.progress.mark.sizes.get(path[len(folder) + 1 :], 0)
