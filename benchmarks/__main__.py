@@ -13,9 +13,9 @@ from tests.support.s3 import HERMETIC_ENVIRONMENT, minio_server
 
 
 def wide_logs(bench):
-    # Refreshing the view 30 times as often stands for a run that is 30 times as long.
+    # Committing and refreshing 30 times as often stands for a run that is 30 times as long.
     for work in "wide log", "wide log, 10 times as long":
-        bench.fit(work, [OURS], options={"sync_period": 1})
+        bench.fit(work, [OURS], options={"sync_period": 1, "commit_period": 1 / 30})
 
 
 BENCHMARKS = {
@@ -24,7 +24,7 @@ BENCHMARKS = {
     "logs": wide_logs,
     "scale": Bench.scale,
     "large": lambda bench: bench.fit("large checkpoint", [OURS, PYARROW, S3FS]),
-    "ppo": lambda bench: bench.fit("PPO", [FLOOR, OURS, PYARROW]),
+    "ppo": lambda bench: bench.fit("PPO", [FLOOR, OURS, PYARROW, S3FS]),
 }
 
 
@@ -40,6 +40,7 @@ def main():
     arguments.out.mkdir(parents=True, exist_ok=True)
     with minio_server() as minio, Proxy(minio.port) as proxy, ray_cluster(cpus=4) as address:
         bench = Bench(address, minio, proxy, arguments.contenders)
+        bench.warm_up("PPO" if "ppo" in arguments.only else "wide log")
         for _ in range(arguments.repeats):
             for name in arguments.only:
                 BENCHMARKS[name](bench)

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -41,20 +41,33 @@ class Bench:
     samples: dict = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))
 
     def fit(self, work, contenders=tuple(CONTENDERS), then_open=False, **options):
-        for name in (name for name in contenders if name in self.contenders):
+        chosen = deque(name for name in contenders if name in self.contenders)
+        # Each repeat starts with another contender, so that none always follows the same one.
+        chosen.rotate(-len(self.samples[work][chosen[0]]) if chosen else 0)
+        for name in chosen:
             with tempfile.TemporaryDirectory() as folder:
                 job = {"work": work, **CONTENDERS[name], **options}
                 bucket = self.minio.new_bucket() if "client" in job else None
                 job["path"] = bucket.name if bucket else folder
                 sample = self._run("workloads", work, name, job)
+                place = bucket.uri("exp") if bucket else f"{folder}/exp"
+                sample["final_bytes"] = self._check_stored(place, work, job["durable"])
                 if job["durable"]:
-                    sample |= self._inspect(bucket.uri("exp") if bucket else f"{folder}/exp")
+                    capture = tune_durable.open_experiment(place).figures["capture"]
+                    sample["capture_seconds"] = capture.seconds
                 if then_open and name in (OURS, PYARROW, S3FS):
                     self._run("workloads", "opening", name, {**job, "open": "analysis"})
-                if then_open and name == OURS:
+                if then_open and name in (OURS, PYARROW):
                     self._run("workloads", "restoring", name, {**job, "open": "tuner"})
                 if bucket:
                     self._open(bucket.uri()).delete_folder("exp")
+
+    def warm_up(self, work):
+        """Keeps the first contender from paying for cold caches."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._run(
+                "workloads", "warm-up", FLOOR, {"work": work, "path": folder, "durable": False}
+            )
 
     def scale(self):
         self._run("scale", "histories", OURS_LOCAL, {"work": "histories"})
@@ -88,9 +101,12 @@ class Bench:
     def _open(place):
         return locate(place).open()
 
-    def _inspect(self, place):
-        entries = self._open(place).list("", recursive=True)
-        return {
-            "capture_seconds": tune_durable.open_experiment(place).figures["capture"].seconds,
-            "final_bytes": sum(e.size for e in entries if not e.path.startswith("_tune_durable")),
-        }
+    def _check_stored(self, place, work, durable):
+        """Checks that `fit()` has left nothing undone, and returns the size of Tune's files."""
+        files = [e for e in self._open(place).list("", recursive=True) if not e.is_folder]
+        checkpoints = {e.path.rpartition("/")[0] for e in files if e.name == "part_0"}
+        assert len(checkpoints) == (2 * 16 if work == "frequent checkpoints" else 0)
+        if durable:
+            verify = [sys.executable, "-m", "tune_durable", "verify", place]
+            subprocess.run(verify, check=True, stdout=sys.stderr)
+        return sum(e.size for e in files if not e.path.startswith("_tune_durable"))

@@ -46,6 +46,8 @@ def other_rows(samples):
         if ours := samples.get(work, {}).get(OURS):
             budget = REQUEST_BUDGETS[work] + 2 * median(ours)
             share = spread(ours, lambda s: 100 * s["capture_seconds"] / s["seconds"])
+            if local := samples[work].get(OURS_LOCAL):
+                yield f"| {work}: ours, S3 over local | {median(ours) / median(local):.2f} |"
             yield f"| {work}: requests allowed | {budget:,.0f} |"
             yield f"| {work}: capture, % of the run | {share} |"
     for work in "opening", "restoring", "opening 10,000 trials":
