@@ -191,7 +191,7 @@ def test_a_trial_whose_checkpoint_is_gone_takes_the_one_before(here, tmp_path, m
 
     checks.assert_each_step_once(tmp_path / "exp", trials=1, steps=8)
     assert [m for m in messages if "incomplete" in m and m.endswith("checkpoint_000000.")]
-    assert [m for m in messages if "1 continuing" in m and "3 steps will be redone" in m]
+    assert [m for m in messages if "1 continuing" in m and m.endswith("Steps to be redone: 3.")]
 
 
 def test_an_unpicklable_scheduler_gets_one_warning_and_the_run_goes_on(here, tmp_path, messages):

@@ -98,7 +98,7 @@ class Parts:
                 changed[part] = None
                 continue
             self.unpicklable.discard(part)
-            name = f"the {part.removeprefix(records.PICKLE)}"
+            name = f"the {part.removeprefix(records.PICKLE)}{' state' if part == RANDOM else ''}"
             size = sum(map(len, stored.values()))
             self._meter.add(
                 PhaseFigures(largest={name: size}, slowest={name: time.monotonic() - started})

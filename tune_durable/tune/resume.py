@@ -160,8 +160,8 @@ class Resumption:
         begun = [each for each in continuing if each.progress.logged or each.trial.checkpoint]
         with_checkpoint = sum(each.trial.checkpoint is not None for each in begun)
         logger.info(
-            "Resuming %s: %d trials finished, %d continuing from a checkpoint, %d restarting, "
-            "%d yet to start; %d steps will be redone.",
+            "Resuming %s. Trials: %d finished, %d continuing from a checkpoint, %d restarting, "
+            "%d yet to start. Steps to be redone: %d.",
             self.store.label,
             len(loaded) - len(continuing) - restarts,
             with_checkpoint,
