@@ -45,8 +45,8 @@ class Bench:
         # Each repeat starts with another contender, so that none always follows the same one.
         chosen.rotate(-len(self.samples[work][chosen[0]]) if chosen else 0)
         for name in chosen:
-            with tempfile.TemporaryDirectory() as folder:
-                job = {"work": work, **CONTENDERS[name], **options}
+            with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as gate:
+                job = {"work": work, "gate": gate, **CONTENDERS[name], **options}
                 bucket = self.minio.new_bucket() if "client" in job else None
                 job["path"] = bucket.name if bucket else folder
                 sample = self._run("workloads", work, name, job)

@@ -21,11 +21,24 @@ SHAPES = {
     "wide log": {"trials": 1, "steps": 120, "metrics": 200, "pause": 0},
     "wide log, 10 times as long": {"trials": 1, "steps": 1200, "metrics": 200, "pause": 0},
 }
+AT_ONCE = 4
 CHECKPOINT_BYTES = 200_000
 LARGE_CHECKPOINT_MIB = 1024
 
 
+def wait_for_the_other_actors(gate):
+    """If a trial ends while an actor is still starting, Tune drops that actor and starts another.
+
+    With short trials that repeats for minutes, whatever the storage, and would drown its cost.
+    """
+    Path(gate, str(os.getpid())).touch()
+    while len(os.listdir(gate)) < AT_ONCE:
+        time.sleep(0.01)
+
+
 def train(config):
+    if "gate" in config:
+        wait_for_the_other_actors(config["gate"])
     for _ in range(config["steps"]):
         time.sleep(config["pause"])
         metrics = {f"metric_{n}": random.random() for n in range(config["metrics"])}
@@ -68,11 +81,13 @@ def tuner_for(job, **run_config):
 
         return ppo_tuner(iterations=10, **run_config)
     shape = SHAPES[job["work"]]
+    if job["work"] == "many trials":
+        shape = {**shape, "gate": job["gate"]}
     return tune.Tuner(
         train,
         param_space=shape,
         tune_config=tune.TuneConfig(
-            num_samples=shape["trials"], max_concurrent_trials=4, reuse_actors=True
+            num_samples=shape["trials"], max_concurrent_trials=AT_ONCE, reuse_actors=True
         ),
         run_config=tune.RunConfig(
             checkpoint_config=tune.CheckpointConfig(num_to_keep=2), **run_config
