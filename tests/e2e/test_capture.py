@@ -1,6 +1,8 @@
 """Moments that a kill seldom hits, built by hand on a real controller."""
 
 import enum
+import json
+import pickle
 import sys
 
 from ray import tune
@@ -48,6 +50,24 @@ def test_the_windows_of_last_values_come_back_as_tune_keeps_them(here, tmp_path)
         assert loaded.metric_n_steps == trial.metric_n_steps
         windows = loaded.metric_n_steps["metric_0"].values()
         assert [(len(window), window.maxlen) for window in windows] == [(5, 5), (7, 10)]
+
+
+def test_a_number_class_of_the_script_is_read_without_that_script(here, tmp_path, monkeypatch):
+    score = type("Score", (float,), {"__module__": "__main__"})
+    with monkeypatch.context() as script:
+        script.setattr(sys.modules["__main__"], "Score", score, raising=False)
+        driven = Driven(tmp_path, DurableSyncConfig())
+        trial = driven.start_trial()
+        result = {"score": score(0.5), "training_iteration": 1}
+        driven.controller._process_trial_result(trial, result)
+        driven.controller.stop_trial(trial)
+        driven.flush()
+
+    [state_file] = (tmp_path / "exp").glob("experiment_state-*.json")
+    [(_, metadata)] = json.loads(state_file.read_text())["trial_data"]
+    windows = pickle.loads(bytes.fromhex(json.loads(metadata)["metric_n_steps"]["value"]))
+
+    assert list(windows["score"]["5"]) == [0.5]
 
 
 def test_a_distribution_is_described_alike_on_every_ray():

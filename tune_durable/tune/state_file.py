@@ -5,9 +5,9 @@ import json
 import pickle
 from collections import deque
 from collections.abc import Iterable
-from types import MappingProxyType
 from typing import Any
 
+from ray import cloudpickle
 from ray.tune.experiment import Trial
 
 from tune_durable.journal import frame
@@ -38,7 +38,7 @@ class StateFile:
         for name in Trial._nonjson_fields:
             state[name] = self._pickled(state.get(name))["value"]
         metadata = {k: v for k, v in vars(trial.run_metadata).items() if k != "_cached_json"}
-        metadata["metric_n_steps"] = self._pickled_windows(trial.metric_n_steps)
+        metadata["metric_n_steps"] = _pickled_windows(trial.metric_n_steps)
         part = json.dumps([self._encoder.encode(state), self._encoder.encode(metadata)]).encode()
         self._parts[trial.trial_id] = (len(part), frame.compress(part))
 
@@ -58,19 +58,20 @@ class StateFile:
         data = pickle.dumps(None) if value is None else self._binding.dumps(value, for_view=True)
         return _fallback(data)
 
-    def _pickled_windows(self, windows: dict[str, Any]) -> dict[str, str]:
-        """One pickle for all of a trial's deques; Ray makes one for each, and reads both alike."""
-        buffer = io.BytesIO()
-        try:
-            _WindowPickler(buffer, protocol=4).dump(windows)
-        except (pickle.PicklingError, AttributeError):  # A user's own kind of number.
-            return self._pickled(windows)
-        return _fallback(buffer.getvalue())
+
+def _pickled_windows(windows: dict[str, Any]) -> dict[str, str]:
+    """One pickle for all of a trial's deques; Ray makes one for each, and reads both alike."""
+    buffer = io.BytesIO()
+    _WindowPickler(buffer, protocol=4).dump(windows)
+    return _fallback(buffer.getvalue())
 
 
-class _WindowPickler(pickle.Pickler):
-    # A deque's own reduction searches its class for slots each time.
-    dispatch_table = MappingProxyType({deque: lambda last: (deque, (tuple(last), last.maxlen))})
+class _WindowPickler(cloudpickle.CloudPickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A deque's own reduction searches its class for slots each time.
+        if type(value) is deque:
+            return deque, (tuple(value), value.maxlen)
+        return super().reducer_override(value)
 
 
 def _fallback(data: bytes) -> dict[str, str]:
