@@ -1,7 +1,7 @@
 """Keeps a second copy of an experiment that is whole, and resumable, at every instant."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tune_durable.errors import DamagedJournalError, TuneDurableError
 from tune_durable.journal import layout, reader, records
@@ -45,8 +45,9 @@ class Replica:
         rivals = {name.driver for name in stored if name.driver.epoch >= driver.epoch} - {driver}
         if rivals or (claims and not set(claims) <= set(list_claims(source))):
             raise _foreign(target)
+        finished = records.read_run(moment).finished
         # Someone may have deleted from the target, so at the end memory is not trusted either.
-        if self._head not in stored or records.read_run(moment).finished:
+        if self._head not in stored or finished:
             self._take_stock(source, target, moment, has_journal=bool(stored))
         wanted = _checkpoints(moment)
         listing = source.list("", recursive=True)
@@ -66,17 +67,24 @@ class Replica:
             with contextlib.suppress(FileNotFoundError):
                 copy(entry)
 
+        def copy_objects(names: Iterable[ObjectName]) -> None:
+            for name in names:  # One by one: a later commit must not arrive before an earlier one.
+                if stored.get(name) != sizes[name]:
+                    copy_file(source, target, name.path)
+
         parallel_map(copy, checkpoint_files)
         sizes = list_objects(source)
-        needed = [*(segment.name for segment in moment.segments), *moment.chain]
-        for name in needed:  # One by one: a later commit must not arrive before an earlier one.
-            if stored.get(name) != sizes[name]:
-                copy_file(source, target, name.path)
+        segments = [segment.name for segment in moment.segments]
+        copy_objects(segments)
+        # An unfinished run's tuner leads to the journal; a finished one's, to Tune's usual files.
+        tuner = [entry for entry in other_files if entry.path == layout.TUNER_FILE]
+        parallel_map(copy_if_still_there, [] if finished else tuner)
+        copy_objects(moment.chain)
         self._head = moment.head
-        parallel_map(copy_if_still_there, [e for e in other_files if e.path != layout.TUNER_FILE])
-        parallel_map(copy_if_still_there, [e for e in other_files if e.path == layout.TUNER_FILE])
+        parallel_map(copy_if_still_there, [entry for entry in other_files if entry not in tuner])
+        parallel_map(copy_if_still_there, tuner if finished else [])
 
-        obsolete = stored.keys() - set(needed)
+        obsolete = stored.keys() - {*segments, *moment.chain}
         target.delete(sorted(name.path for name in obsolete if name.run == moment.head.run))
         released = self._own_checkpoints - wanted
         parallel_map(target.delete_folder, released)
