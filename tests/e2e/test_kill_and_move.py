@@ -55,6 +55,20 @@ def test_tune_run_resumes_a_class_trainable_after_a_move(drive, tmp_path):
     assert all(rows[0]["step"] in (1, 5) for rows in aside)
 
 
+@pytest.mark.parametrize("stage", ["flush_deletes", "publish"])
+def test_a_resume_completes_a_final_flush_that_was_killed(drive, tmp_path, stage):
+    spec, experiment = {"grid": [0.1, 0.2], "at_once": 1, "keep": 1}, tmp_path / "exp"
+    drive(spec, tmp_path, kill_before=stage).die()
+    assert b"load_tuner" in (experiment / "tuner.pkl").read_bytes()
+
+    second = drive(spec, experiment, mode="restore", durable=None).succeed()
+
+    assert second.steps == []
+    checks.assert_each_step_once(experiment, trials=2, steps=4)
+    assert [len(checks.checkpoints_of(each)) for each in checks.trial_folders(experiment)] == [1, 1]
+    assert b"tune_durable" not in (experiment / "tuner.pkl").read_bytes()
+
+
 @pytest.mark.parametrize("form", ["pyarrow", "s3fs", "uri"])
 def test_a_bucket_holds_no_key_and_moves_to_a_folder(drive, bucket, tmp_path, form):
     spec = {**GRID, "name": "essai é"}

@@ -64,7 +64,16 @@ def die_once_committed(is_the_moment):
     DurableController.step = watched
 
 
+def die_in_the_final_flush(before):
+    """`before` is a method of the session that only the final flush calls."""
+    from tune_durable.transfer.session import Session
+
+    setattr(Session, before, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+
+
 def main(job):
+    if stage := job.get("kill_before"):
+        die_in_the_final_flush(stage)
     if moment := job.get("kill_at"):
         die_once_committed(MOMENTS[moment])
     if job.get("without_package"):
