@@ -46,9 +46,10 @@ def check_version(ray, assumed):
     version = assumed or (stated[1] if stated else "of an unknown version")
     if not OLDEST_RAY <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST_RAY:
         oldest, newest = ("{}.{}".format(*each) for each in (OLDEST_RAY, NEWEST_RAY))
+        hint = " For a fork with a number of its own, name its base release with --based-on."
         raise Refusal(
-            f"This is Ray {version}, and the patch is for {oldest} to {newest}. For a fork with "
-            "a number of its own, name the release that it is based on with --based-on."
+            f"This is Ray {version}, and the patch is for {oldest} to {newest}."
+            + ("" if assumed else hint)
         )
 
 
@@ -77,9 +78,12 @@ def lines_before(place, tree):
     return statement.end_lineno if place.startswith("after") else statement.lineno - 1
 
 
-def changed(text, hunks, reverse):
+def changed(name, text, hunks, reverse):
+    is_partial = len({added in text for added in hunks.values()}) > 1
     for added in hunks.values():
         text = text.replace(added, "")
+    if is_partial or "TuneController.plugin" in text:
+        raise Refusal(f"The patch's lines in {name} have been edited. Take them out by hand.")
     if reverse:
         return text
     tree, lines = ast.parse(text), text.split("\n")
@@ -91,7 +95,7 @@ def changed(text, hunks, reverse):
 def replace(path, text):
     """Never writes through a link: installers share one file among many environments."""
     new = path.with_name(f"{path.name}.new")
-    new.write_text(text, encoding="utf-8", newline="\n")
+    new.write_text(text, encoding="utf-8", newline="\r\n" if b"\r\n" in path.read_bytes() else "\n")
     shutil.copymode(path, new)
     new.replace(path)
 
@@ -110,7 +114,7 @@ def main():
         edits = []
         for name, hunks in read_patch().items():
             old = (ray / name).read_text(encoding="utf-8")
-            edits.append((ray / name, old, changed(old, hunks, arguments.reverse)))
+            edits.append((ray / name, old, changed(name, old, hunks, arguments.reverse)))
         for path, old, new in edits:
             if new != old:
                 replace(path, new)

@@ -161,5 +161,27 @@ def test_nothing_is_written_if_one_place_is_missing(fork):
     assert checks.files_of(fork) == before
 
 
+@pytest.mark.parametrize("reverse", [[], ["--reverse"]])
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [(CONTROLLER, "An extension's way"), (EXPERIMENT, "It must not be pickled")],
+)
+def test_a_patch_that_the_fork_has_edited_is_left_alone(fork, name, words, reverse):
+    apply(fork)
+    file = fork / "python/ray" / name
+    file.write_text(file.read_text().replace(words, "Reworded"))
+    before = checks.files_of(fork)
+    assert f"{name} have been edited" in apply(fork, *reverse).stderr
+    assert checks.files_of(fork) == before
+
+
+def test_windows_line_ends_stay(fork):
+    file = fork / "python/ray" / CONTROLLER
+    file.write_bytes(before := file.read_bytes().replace(b"\n", b"\r\n"))
+    assert apply(fork).stdout.count("Changed") == 2
+    apply(fork, "--reverse")
+    assert file.read_bytes() == before
+
+
 def test_a_folder_without_ray_is_refused(tmp_path):
     assert "neither a checkout of Ray" in apply(tmp_path).stderr
