@@ -235,15 +235,17 @@ def test_export_rebuilds_what_ray_without_the_package_resumes(
     checks.assert_each_step_once(target, trials=2, steps=6)
 
 
-def test_an_export_counts_no_step_that_plain_ray_will_redo(here, tmp_path):
-    spec = {"grid": [0.5], "config": {"steps": 8, "every": 3}}
+@pytest.mark.parametrize(("every", "kept"), [(3, [1, 2, 3]), (8, [])])
+def test_an_export_counts_no_step_that_plain_ray_will_redo(here, tmp_path, every, kept):
+    spec = {"grid": [0.5], "config": {"steps": 8, "every": every}}
     searches.run_until(5, spec, tmp_path, DurableSyncConfig())
 
     export_experiment(locate(tmp_path / "exp"), locate(tmp_path / "out"))
 
     [trial] = tune.ExperimentAnalysis(str(tmp_path / "out")).trials
-    assert list(trial.metric_n_steps["step"]["5"]) == [1, 2, 3]
-    assert trial.metric_analysis["step"]["max"] == 3
+    assert list(trial.metric_n_steps.get("step", {}).get("5", ())) == kept
+    assert trial.metric_analysis.get("step", {}).get("max") == max(kept, default=None)
+    assert trial.last_result.get("step") == max(kept, default=None)
 
 
 def test_another_pythons_experiment_is_readable_and_its_resume_names_both(interrupted):

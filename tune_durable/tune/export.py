@@ -1,5 +1,6 @@
 """Writes plain Ray's layout from the journal, so that Ray without this package can resume it."""
 
+import json
 import tempfile
 import time
 from collections.abc import Sequence
@@ -157,6 +158,9 @@ def _ready_for_plain_ray(tracked: Tracked, inventory: Inventory, files: dict[str
         if rest and path.endswith(layout.RESULT_FILE):
             aside = f"{folder}/{layout.SET_ASIDE_FILE}"
             files[aside] = files.get(aside, b"") + rest
+            rows = files[path].splitlines()
+            tag = {"experiment_tag": trial.experiment_tag}
+            trial.run_metadata.last_result = {**json.loads(rows[-1]), **tag} if rows else {}
 
 
 def _state_files(
