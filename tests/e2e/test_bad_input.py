@@ -37,6 +37,7 @@ def run(path, **options):
         ({"auto_resum": True}, "Did you mean auto_resume"),
         ({"upload_dir": "s3://b"}, "storage_path"),
         ({"mirrors": [3]}, "target"),
+        ({"mirrors": {"target": "x"}}, "target"),
         ({"local_checkpoints": "s3://b"}, "local folder"),
     ],
 )

@@ -4,7 +4,7 @@ import copy
 import difflib
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, SupportsIndex
 
@@ -81,7 +81,7 @@ class DurableSyncConfig(compat.SyncConfig):
         self.commit_period = options.seconds("commit_period", commit_period, 0, 86400)
         self.lease_timeout = options.seconds("lease_timeout", lease_timeout, 1, LONGEST_TIMEOUT)
         self.auto_resume = options.flag("auto_resume", auto_resume)
-        several = isinstance(mirrors, Iterable) and not isinstance(mirrors, str)
+        several = isinstance(mirrors, Iterable) and not isinstance(mirrors, str | Mapping)
         listed: list[Any] = [*mirrors] if several else [mirrors] if mirrors else []  # type: ignore[misc]
         self.mirrors = [each if isinstance(each, Mirror) else Mirror(each) for each in listed]
         if local_checkpoints is not None and not isinstance(local_checkpoints, LocalCheckpoints):

@@ -80,7 +80,7 @@ class Opening:
         if self.continues or not (self.objects or layout.state_files(self.entries)):
             return
         earlier = (
-            f"`tune-durable export --run {self.run - 1}` copies it to a folder where it resumes"
+            f"`tune-durable export EXP DEST --run {self.run - 1}` copies it to where it resumes"
             if self.objects
             else "ExperimentAnalysis opens it by its experiment_state file"
         )
