@@ -1,8 +1,12 @@
 """The same script, run again under the same name."""
 
+import hashlib
+from pathlib import PurePosixPath
+
 import numpy
 import pytest
 from ray import tune
+from ray.tune.impl import placeholder
 
 import tune_durable
 from tests.support import checks, searches
@@ -129,6 +133,62 @@ def test_a_path_can_move_back_and_numpy_values_count_as_values(here, tmp_path):
     last = again(spec("/mnt/a", rate=0.5), tmp_path)[1].metrics["config"]
 
     assert (last["data"], last["rate"], last["size"]) == ("/mnt/a", numpy.float32(0.1), 16)
+
+
+def objects_under(root):
+    config = {
+        "data": PurePosixPath(root),
+        "drawn": tune.sample_from(lambda _: 3),
+        "nested": [{"chosen": tune.choice([PurePosixPath(root, "a"), PurePosixPath(root, "b")])}],
+        "gridded": tune.grid_search([(1, PurePosixPath(root, "c"))]),
+    }
+    return {**TWO, "config": config}
+
+
+@pytest.mark.parametrize("hashing", [hashlib.sha1, hashlib.sha256])
+def test_objects_are_found_whichever_ray_named_them(here, tmp_path, monkeypatch, hashing):
+    with monkeypatch.context() as other_ray:
+        other_ray.setattr(
+            placeholder, "_id_hash", lambda path: hashing(str(path).encode()).hexdigest()[:8]
+        )
+        searches.run_until(2, objects_under("/old"), tmp_path, DurableSyncConfig(auto_resume=True))
+
+    resumed, new = (result.config for result in again(objects_under("/new"), tmp_path))
+
+    for config in resumed, new:
+        assert (config["data"], config["drawn"]) == (PurePosixPath("/new"), 3)
+        assert config["nested"][0]["chosen"].parent == PurePosixPath("/new")
+        assert config["gridded"] == (1, PurePosixPath("/new/c"))
+
+
+def test_new_trials_keep_a_value_whose_type_the_script_has_changed(here, tmp_path):
+    half = numpy.float32(0.5)
+    spec = {**TWO, "config": {"a": half, "b": half, "c": 0.5}}
+    searches.run_until(2, spec, tmp_path, DurableSyncConfig(auto_resume=True))
+
+    results = again({**TWO, "config": {"a": half / 2, "b": 0.5, "c": half}}, tmp_path)
+
+    assert [[each.config[key] for key in "abc"] for each in results] == [[0.5] * 3] * 2
+
+
+def test_an_object_and_a_constant_cannot_change_places(here, tmp_path):
+    again({"grid": [0.5], "config": {"a": PurePosixPath("/a"), "b": "/b"}}, tmp_path)
+    problems = "'a' was an object and is now a constant; 'b' was a constant and is now an object"
+    with pytest.raises(TuneDurableError, match=problems):
+        again({"grid": [0.5], "config": {"a": "/a", "b": PurePosixPath("/b")}}, tmp_path)
+
+
+def test_no_trial_is_given_a_bare_placeholder(here, tmp_path):
+    spec = objects_under("/old")
+    searches.run_until(2, spec, tmp_path, DurableSyncConfig())
+    lacking = {**searches.space_of(spec), "data": "/old"}
+
+    with pytest.raises(TuneDurableError, match="function under 'data'"):
+        searches.restore(spec, tmp_path / "exp", param_space=lacking).fit()
+
+    results = searches.restore(spec, tmp_path / "exp").fit()
+    assert [each.config["data"] for each in results] == [PurePosixPath("/old")] * 2
+    checks.assert_each_step_once(tmp_path / "exp", trials=2, steps=4)
 
 
 def test_a_folder_that_only_looks_like_a_checkpoint_is_kept(here, tmp_path):

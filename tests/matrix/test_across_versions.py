@@ -13,6 +13,7 @@ SPEC = {
     "grid": [0.3, 0.5, 0.7],
     "at_once": 1,
     "keep": 2,
+    "objects": True,
     "config": {"steps": 6, "pause": 0.2},
     "distributions": {
         "uniform": [0, 1],
@@ -49,3 +50,7 @@ def test_it_is_readable_and_resumes(tmp_path, way):
 
     assert len(resumed.steps) < 18
     checks.assert_each_step_once(tmp_path / "exp", trials=3, steps=6)
+    configs = [trial.config for trial in tune_durable.open_experiment(tmp_path / "exp").trials]
+    assert [(config["data"], config["drawn"]) for config in configs] == [
+        (configs[0]["data"], 3)
+    ] * 3

@@ -219,6 +219,8 @@ def trainable_of(spec):
 def space_of(spec):
     x = tune.grid_search(spec["grid"]) if "grid" in spec else tune.uniform(0, 1)
     drawn = {name: getattr(tune, name)(*of) for name, of in spec.get("distributions", {}).items()}
+    if spec.get("objects"):  # Tune puts placeholders in their stead.
+        drawn.update(data=Path("/data"), drawn=tune.sample_from(lambda _: 3))
     return {"x": x, "steps": 4, "every": 1, **drawn, **spec.get("config", {})}
 
 

@@ -18,8 +18,8 @@ from tune_durable.tune import compat
 from tune_durable.tune.checkpoints import References
 from tune_durable.tune.parts import Parts
 from tune_durable.tune.pickling import Binding
+from tune_durable.tune.placeholders import KeyPath
 from tune_durable.tune.progress import Mark
-from tune_durable.tune.space import KeyPath
 from tune_durable.tune.state_file import StateFile
 from tune_durable.tune.trials import Tracked, TrialBook
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import importlib
 import json
 import re
@@ -199,3 +200,10 @@ def calling_tuner(frame: FrameType | None) -> Any:
         frame = frame.f_back
     owner = frame.f_locals.get("self") if frame else None
     return owner if isinstance(owner, TunerInternal) else None
+
+
+def placeholder_ids(position: tuple[Any, ...]) -> list[str]:
+    """What each Ray calls the placeholder there: Ray 2.49 still uses SHA-1, and 2.61 SHA-256."""
+    text = str(position).encode()
+    hashes = hashlib.sha1(text, usedforsecurity=False), hashlib.sha256(text)
+    return [each.hexdigest()[:8] for each in hashes]

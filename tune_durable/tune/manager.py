@@ -18,7 +18,7 @@ from tune_durable.journal.moment import Change
 from tune_durable.journal.names import ROOT
 from tune_durable.threads import parallel_map
 from tune_durable.transfer.session import Batch, Session, new_meters
-from tune_durable.tune import compat, config, loading, parts, space
+from tune_durable.tune import compat, config, loading, parts, placeholders, space
 from tune_durable.tune.adopt import adopt
 from tune_durable.tune.capture import Capture
 from tune_durable.tune.followers import goal_of, local_goal, make_followers
@@ -114,6 +114,8 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
             stored = opening.moment.records[parts.CONTROLLER] if opening.moment else None
             earlier = capture.binding.loads(stored)["moved_paths"] if stored else {}
             capture.moved_paths = space.overrides(*spaces, earlier)
+        for experiment in launch.experiments:
+            placeholders.answer_to_other_rays(experiment.spec["config"], launch.resolvers)
         self.resumption = Resumption(controller, capture, self.session.store, resume_config)
         if opening.moment:
             with loading.explained(opening.moment, capture.binding):
@@ -155,8 +157,9 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         if self._launch.tuner is not None and not hasattr(self._launch.tuner, "_durable_state"):
             logger.warning(
                 "Plain Ray wrote tuner.pkl before tune_durable was switched on. It is replaced "
-                "now, but that write was not guarded, and held any key of storage_filesystem. "
-                "Use tune_durable.install() or DurableSyncConfig to avoid that."
+                "now, but that write held any key of storage_filesystem, and is not guarded: any "
+                "new Tuner of this name overwrites the file. So keep DurableCallback on when you "
+                "restore. Use tune_durable.install() or DurableSyncConfig to avoid all this."
             )
         if self._launch.tuner is not None:
             self._tuner: TunerState | None = TunerState.of_tuner(

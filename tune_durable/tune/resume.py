@@ -75,8 +75,15 @@ class Resumption:
         self._scheduler_restored = capture.parts.restore_object(parts.SCHEDULER, stored)
         capture.parts.restore_object(parts.STOPPER, stored)
         capture.parts.restore_callbacks(stored)
-        if not controller._placeholder_resolvers and RESOLVERS in stored:
-            controller._placeholder_resolvers = binding.loads(stored[RESOLVERS])
+        resolvers = controller._placeholder_resolvers
+        if not resolvers and RESOLVERS in stored:
+            resolvers = binding.loads(stored[RESOLVERS])
+        # Tune's resolvers fail on finding a value where they expect their placeholder.
+        controller._placeholder_resolvers = {
+            path: group
+            for path, group in (resolvers or {}).items()
+            if path not in capture.moved_paths
+        }
 
         manifests = {each.path: each.files for each in records.read_checkpoints(moment).values()}
         for tracked in loaded:

@@ -13,30 +13,32 @@ from ray.tune.search.sample import Domain
 from tune_durable.errors import ResumeError
 from tune_durable.storage.credentials import redact
 from tune_durable.tune import compat
+from tune_durable.tune.placeholders import (
+    KeyPath,
+    Resolvers,
+    count_options,
+    is_placeholder,
+    name_of,
+)
 
 logger = logging.getLogger(__name__)
 
-KeyPath = tuple[Any, ...]
 #: For each key, its kind (grid, distribution, object, value, constant) and what it is compared by.
 Space = dict[KeyPath, tuple[str, Any]]
 
 _PATH = re.compile(r"/|~|\.\.?[/\\]|\\\\|[A-Za-z]:[/\\]|[A-Za-z][A-Za-z0-9+.-]+://")
-_PLACEHOLDERS = (compat.RefResolver.TOKEN, compat.FunctionResolver.TOKEN)
+_INTERCHANGEABLE = ({"constant", "value"}, {"object", "value"})
 # What decides a distribution. Its other attributes come and go with Ray's versions.
 _PARAMETERS = ("lower", "upper", "categories", "func", "sampler", "q", "mean", "sd")
 
 
-def describe(config: Any, resolvers: Mapping[KeyPath, list[Any]] | None = None) -> Space:
+def describe(config: Any, resolvers: Resolvers | None = None) -> Space:
     """`config` is as Tune holds it, with placeholders for all but primitive values."""
     groups = (resolvers or {}).values()
     objects = {
         r.hash: r.resolve() for rs in groups for r in rs if isinstance(r, compat.RefResolver)
     }
     return dict(_leaves(config, (), objects))
-
-
-def _is_placeholder(value: Any) -> bool:
-    return isinstance(value, tuple) and len(value) == 2 and str(value[0]) in _PLACEHOLDERS
 
 
 def _is_value(thing: Any) -> bool:
@@ -51,10 +53,10 @@ def _leaves(
         yield path, ("grid", _outline(list(value["grid_search"]), objects))
     elif isinstance(value, Domain):
         yield path, ("distribution", _outline(value, objects))
-    elif _is_placeholder(value) and _is_value(objects.get(value[1])):
+    elif is_placeholder(value) and _is_value(objects.get(value[1])):
         yield path, ("value", objects[value[1]])
-    elif _is_placeholder(value):
-        yield path, ("object" if value[0] == _PLACEHOLDERS[0] else "distribution", value[0])
+    elif is_placeholder(value):
+        yield path, ("object" if value[0] == compat.RefResolver.TOKEN else "distribution", value[0])
     elif isinstance(value, Mapping) and (value or not path):
         for key, inner in value.items():
             yield from _leaves(inner, (*path, key), objects)
@@ -72,7 +74,7 @@ def _leaves(
 
 def _outline(value: Any, objects: Mapping[str, Any]) -> Any:
     """A domain or a sampler as plain data. Of an object, only its kind or name can be compared."""
-    if _is_placeholder(value):
+    if is_placeholder(value):
         value = objects.get(value[1])
         if not isinstance(value, numpy.generic):
             return (
@@ -96,8 +98,8 @@ def _is_path(value: Any) -> bool:
     )
 
 
-def _name(path: KeyPath) -> str:
-    return repr("/".join(map(str, path)))
+def _a(kind: str) -> str:
+    return "an object" if kind == "object" else f"a {kind}"
 
 
 def _differs(old: Any, new: Any) -> bool:
@@ -105,14 +107,14 @@ def _differs(old: Any, new: Any) -> bool:
 
 
 def check_unchanged(stored: Space, given: Space, label: str) -> None:
-    problems = [f"{_name(path)} was removed" for path in stored if path not in given]
+    problems = [f"{name_of(path)} was removed" for path in stored if path not in given]
     for path, (kind, value) in given.items():
         if path not in stored:
-            problems.append(f"{_name(path)} is new")
-        elif kind != stored[path][0] and {kind, stored[path][0]} - {"constant", "object", "value"}:
-            problems.append(f"{_name(path)} was a {stored[path][0]} and is now a {kind}")
+            problems.append(f"{name_of(path)} is new")
+        elif kind != stored[path][0] and {kind, stored[path][0]} not in _INTERCHANGEABLE:
+            problems.append(f"{name_of(path)} was {_a(stored[path][0])} and is now {_a(kind)}")
         elif kind in ("grid", "distribution") and _differs(stored[path][1], value):
-            problems.append(f"the {kind} of {_name(path)} has changed")
+            problems.append(f"the {kind} of {name_of(path)} has changed")
     if problems:
         raise ResumeError(
             f"The search space is not that of the experiment at {label}: {'; '.join(problems)}. "
@@ -125,6 +127,8 @@ def overrides(stored: Space, given: Space, earlier: Mapping[KeyPath, Any]) -> di
     found = dict(earlier)
     for path, (kind, new) in given.items():
         old_kind, old = stored[path][0], earlier.get(path, stored[path][1])
+        if {kind, old_kind} == {"constant", "value"}:
+            found[path] = old  # Only one of the two has a placeholder.
         if {kind, old_kind} - {"constant", "value"} or not _differs(old, new):
             continue
         if _is_path(new) and (_is_path(old) or isinstance(old, str)):
@@ -134,7 +138,7 @@ def overrides(stored: Space, given: Space, earlier: Mapping[KeyPath, Any]) -> di
             if old_kind == "value":  # Tune would fetch it from the new search space.
                 found[path] = old
         logger.warning(
-            redact(f"The constant {_name(path)} changed from {old!r} to {new!r}. {outcome}")
+            redact(f"The constant {name_of(path)} changed from {old!r} to {new!r}. {outcome}")
         )
     return found
 
@@ -159,7 +163,7 @@ def with_value(config: Any, path: KeyPath, value: Any) -> Any:
     return config
 
 
-def refresh_objects(trial: Any, resolvers: Mapping[KeyPath, list[Any]]) -> None:
+def refresh_objects(trial: Any, resolvers: Resolvers) -> None:
     """Gives a resumed trial this process's datasets and object references.
 
     Ray rebuilds the whole config instead, which redraws `sample_from` and undoes PBT's changes.
@@ -170,6 +174,6 @@ def refresh_objects(trial: Any, resolvers: Mapping[KeyPath, list[Any]]) -> None:
     for path, (kind, _) in describe(unresolved, resolvers).items():
         resolver = by_hash.get(value_at(unresolved, path)[1]) if kind == "object" else None
         if isinstance(resolver, compat.RefResolver) and not (
-            perturbed and len(resolvers.get(path, ())) > 1
+            perturbed and count_options(resolvers, path) > 1
         ):
             trial.config = with_value(trial.config, path, resolver.resolve())

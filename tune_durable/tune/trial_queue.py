@@ -7,7 +7,7 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import SearchGenerator
 
-from tune_durable.tune import compat, space
+from tune_durable.tune import compat, placeholders, space
 from tune_durable.tune.capture import Capture
 from tune_durable.tune.pickling import StoredSave
 from tune_durable.tune.searcher import concurrency_limit
@@ -38,6 +38,8 @@ class TrialQueue(compat.TuneController):
         trial.storage = self._storage.for_trial(trial.relative_logdir, index, like=trial.storage)
         tracked = self._capture.book.add(trial)
         self._apply_moved_paths(trial)
+        if resumption := self._checkpoint_manager.resumption:
+            placeholders.require_resolvable(trial.config, self._placeholder_resolvers or {})
         super().add_trial(trial)
         tracked.progress.initial_resources = trial.placement_group_factory
         if not trial.relative_logdir:
@@ -45,7 +47,7 @@ class TrialQueue(compat.TuneController):
         trial.init_local_path()
         self._capture.staging.add_trial(trial.relative_logdir)
         # A driver that died may have begun this same trial after its last commit.
-        if resumption := self._checkpoint_manager.resumption:
+        if resumption:
             resumption.sweep_uncommitted(trial)
 
     def _free_folder_name(self, trial: Any) -> str:
