@@ -19,6 +19,7 @@ from tests.support.drivers import (
     Driver,
     environment,
     kill_family,
+    ray_cluster,
     short_temp_folder,
     wait_until,
 )
@@ -164,12 +165,25 @@ def test_a_submitted_job_that_is_killed_continues_when_submitted_again(bucket, t
     assert_finished(bucket, tmp_path / "end")
 
 
-def test_a_worker_without_the_package_works_and_names_the_fix(bucket, tmp_path):
-    hook = tmp_path / "hook"
-    hook.mkdir()
+@pytest.fixture
+def bare_workers(tmp_path):
+    """Arguments of `ray.init` under which workers cannot import the package."""
+    (hook := tmp_path / "hook").mkdir()
     (hook / "sitecustomize.py").write_text("import sys; sys.modules['tune_durable'] = None")
-    init = {"runtime_env": {"env_vars": {"PYTHONPATH": f"{hook}{os.pathsep}{ROOT}"}}}
+    return {"runtime_env": {"env_vars": {"PYTHONPATH": f"{hook}{os.pathsep}{ROOT}"}}}
+
+
+def test_a_worker_without_the_package_works_and_names_the_fix(bucket, tmp_path, bare_workers):
     with cluster_of(1) as (cluster, _):
-        driver = Driver(cluster.address, {**SPEC, "grid": [0.5]}, bucket.uri(), init=init).succeed()
+        spec = {**SPEC, "grid": [0.5]}
+        driver = Driver(cluster.address, spec, bucket.uri(), init=bare_workers).succeed()
     assert "not installed on this worker" in driver.log
     assert_finished(bucket, tmp_path / "end", trials=1)
+
+
+def test_such_a_worker_on_the_drivers_node_finds_its_trial_dir(tmp_path, bare_workers):
+    spec = {"grid": [0.5], "config": {"touch": "notes"}}
+    with ray_cluster() as address:
+        driver = Driver(address, spec, tmp_path, init=bare_workers).succeed()
+    assert "not installed on this worker" in driver.log
+    assert len(list(tmp_path.glob("exp/*/notes"))) == 1

@@ -1,9 +1,11 @@
 """Opting in, opting out, and what each leaves alone."""
 
 import json
+import random
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from ray import tune
@@ -14,6 +16,10 @@ import tune_durable
 from tests.support import checks, searches
 from tests.support.drivers import environment
 from tune_durable import DurableExperimentStateManager, DurableSyncConfig, DurableSyncer
+from tune_durable.cli.app import run as command_line
+from tune_durable.journal.reader import read_moment
+from tune_durable.storage.local import LocalStore
+from tune_durable.transfer.staging import MOST_REWRITTEN_BYTES
 
 ONE = {"grid": [0.5]}
 TWO = {"grid": [0.3, 0.5], "at_once": 1}
@@ -185,3 +191,26 @@ def test_our_state_file_sorts_last_whatever_the_clock_says(here, tmp_path, lefto
     searches.tuner_of(ONE, tmp_path, DurableSyncConfig()).fit()
     tune_durable.uninstall()
     assert len(tune.ExperimentAnalysis(tmp_path / "exp").trials) == 1
+
+
+def test_what_a_function_writes_to_its_trial_dir_reaches_storage(here, tmp_path):
+    def train(config):
+        folder = Path(searches.api.get_context().get_trial_dir())
+        (folder / "notes.txt").write_text(json.loads((folder / "params.json").read_text())["note"])
+        for step, size in enumerate([9, MOST_REWRITTEN_BYTES, MOST_REWRITTEN_BYTES + 1]):
+            (folder / "model").write_bytes(random.Random(step).randbytes(size))
+            searches.api.report({"step": step})
+
+    config = DurableSyncConfig(commit_period=0)
+    run = searches.api.RunConfig(name="exp", storage_path=str(tmp_path), sync_config=config)
+    [result] = tune.Tuner(train, param_space={"note": "kept"}, run_config=run).fit()
+    tune.Tuner.restore(str(tmp_path / "exp"), train).fit()
+    assert command_line(["export", str(tmp_path / "exp"), str(tmp_path / "out")]) == 0
+
+    model = random.Random(2).randbytes(MOST_REWRITTEN_BYTES + 1)
+    for place in "exp", "out":
+        files = checks.files_of(tmp_path / place / Path(result.path).name)
+        assert (files["notes.txt"], files["model"] == model) == (b"kept", True)
+    journaled = {Path(path).name for path in read_moment(LocalStore(tmp_path / "exp")).file_sizes}
+    assert journaled & {"notes.txt", "model"} == {"notes.txt"}
+    assert command_line(["verify", str(tmp_path / "exp")]) == 0

@@ -25,6 +25,8 @@ def advance(value, step, config):
 
 def train(config):
     step, value = 0, 0.0
+    if name := config.get("touch"):
+        Path(api.get_context().get_trial_dir(), name).touch()
     if checkpoint := api.get_checkpoint():
         with checkpoint.as_directory() as folder:
             step, value = json.loads(Path(folder, "state.json").read_text())

@@ -19,6 +19,7 @@ STEPS = st.tuples(
     st.dictionaries(
         st.sampled_from(["t/one", "t é/two"]), st.tuples(st.integers(0, 9), st.binary(max_size=30))
     ),
+    st.sampled_from([set(), set(), set(), {"t/one"}]),
     st.sampled_from(["commit", "commit", "merge into the next", "commit and restart"]),
 )
 COMPACTIONS = st.fixed_dictionaries(
@@ -42,14 +43,15 @@ def store():
 def test_whatever_is_committed_is_read_back(steps, compaction):
     store, records, files, pending = MemoryStore(), {}, {}, Change()
     writer = take_over(store, **compaction)
-    for values, cuts, action in steps:
+    for values, cuts, removed, action in steps:
+        files = {path: data for path, data in files.items() if path not in removed}
         edits = {
             path: Edit(max(len(files.get(path, b"")) - cut, 0), data)
             for path, (cut, data) in cuts.items()
         }
         records = {key: value for key, value in (records | values).items() if value is not None}
         files |= {path: files.get(path, b"")[: e.offset] + e.data for path, e in edits.items()}
-        pending.merge(Change(values, edits))
+        pending.merge(Change(values, edits, removed))
         if action == "merge into the next":
             continue
         commit(writer, pending)

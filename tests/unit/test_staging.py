@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tune_durable.journal.moment import Edit, merge_edits
 from tune_durable.storage.local import LocalStore
-from tune_durable.transfer.staging import Staging
+from tune_durable.transfer.staging import MOST_REWRITTEN_BYTES, Staging
 from tune_durable.transfer.view import ALWAYS_REFRESHED_BYTES, View
 
 NAMES = ["t/result.json", "t/params.json", "t/deep/custom.bin", "pbt_global.txt"]
@@ -50,6 +50,25 @@ def test_only_the_appended_bytes_are_an_edit(tmp_path):
         with (tmp_path / "t" / name).open("ab") as file:
             file.write(b"2\n")
     assert staging.changes() == {"t/result.json": (2, b"2\n"), "t/custom.log": (2 << 20, b"2\n")}
+
+
+def test_a_file_is_bulky_for_being_rewritten_not_for_growing(tmp_path):
+    staging, third = Staging(tmp_path), MOST_REWRITTEN_BYTES // 3 + 1
+    staging.restore({"t/restored.log": bytes(4 * third)})
+    staging.add_trial("t")
+    journaled, bulky = [], []
+    for turn in range(4):
+        for name, mode in ("model", "wb"), ("grown.log", "ab"), ("restored.log", "ab"):
+            with (tmp_path / "t" / name).open(mode) as file:
+                file.write(bytes([turn]) * third)
+            os.utime(tmp_path / "t" / name, ns=(turn, turn))
+        journaled.append(set(staging.changes()))
+        bulky.append(set(staging.take_bulky()))
+
+    logs = {"t/grown.log", "t/restored.log"}
+    assert journaled == [{*logs, "t/model"}] * 2 + [logs] * 2
+    assert bulky == [set()] * 2 + [{"t/model"}] * 2
+    assert (staging.changes(), staging.take_bulky()) == ({}, {})
 
 
 def test_a_large_log_is_sent_when_it_has_doubled_and_when_its_trial_ends(tmp_path):

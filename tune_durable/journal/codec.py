@@ -4,7 +4,7 @@ import json
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from tune_durable.errors import DamagedJournalError
@@ -53,7 +53,7 @@ class JournalObject:
             if key not in moment.records:
                 raise DamagedJournalError(f"it patches {key!r}, which does not exist")
             records[key] = frame.decompress(patch.data, patch.size, moment.records[key])
-        moment.apply(Change(records, self.change.edits))
+        moment.apply(replace(self.change, records=records))
         if self.segments is not None:
             moment.segments, moment.recent_edits = list(self.segments), {}
             moment.file_sizes.update(self.file_sizes)
@@ -73,6 +73,8 @@ def encode(item: JournalObject) -> bytes:
         "edits": {path: [edit.offset, len(edit.data)] for path, edit in edits.items()},
         "removed": [key for key in item.change.records if key not in records],
     }
+    if item.change.removed_files:
+        index["removed_files"] = sorted(item.change.removed_files)
     if item.segments is not None:
         index["segments"] = [[str(each.name), each.size, each.level] for each in item.segments]
         index["sizes"] = item.file_sizes
@@ -108,6 +110,9 @@ def decode(name: ObjectName, data: bytes) -> JournalObject:
         for path, (offset, size) in index["edits"].items():
             item.change.edits[check_path(path)] = Edit(_count(offset), take(size))
         item.change.records.update({typed(key, str): None for key in index["removed"]})
+        item.change.removed_files = set(
+            map(check_path, typed(index.get("removed_files", []), list))
+        )
         if "segments" in index:
             item.segments = [
                 Segment(_name(text), _count(size), _count(level))

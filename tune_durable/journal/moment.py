@@ -43,12 +43,17 @@ class Change:
     #: New values by key; None removes the record.
     records: dict[str, bytes | None] = field(default_factory=dict)
     edits: dict[str, Edit] = field(default_factory=dict)
+    #: Files that the journal no longer holds. They go before `edits` apply.
+    removed_files: set[str] = field(default_factory=set)
 
     def __bool__(self) -> bool:
-        return bool(self.records or self.edits)
+        return bool(self.records or self.edits or self.removed_files)
 
     def merge(self, newer: "Change") -> None:
         self.records.update(newer.records)
+        self.removed_files |= newer.removed_files
+        for path in newer.removed_files:
+            self.edits.pop(path, None)
         merge_edits(self.edits, newer.edits)
 
 
@@ -82,8 +87,11 @@ class Moment:
 
     def apply(self, change: Change) -> None:
         for path, edit in change.edits.items():
-            if edit.offset > self.file_sizes.get(path, 0):
+            if edit.offset > (0 if path in change.removed_files else self.file_sizes.get(path, 0)):
                 raise DamagedJournalError(f"it leaves a gap in {path!r}")
+        for path in change.removed_files:
+            self.file_sizes.pop(path, None)
+            self.recent_edits.pop(path, None)
         for key, value in change.records.items():
             if value is None:
                 self.records.pop(key, None)

@@ -15,7 +15,7 @@ The protocol:
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tune_durable.clock import SYSTEM_CLOCK, Clock
 from tune_durable.errors import StorageError
@@ -83,11 +83,11 @@ class JournalWriter:
 
     def stage(self, change: Change) -> None:
         """Encodes the next commit, without a request to storage."""
-        for path in change.edits:
+        for path in [*change.edits, *change.removed_files]:
             check_path(path)  # Readers would refuse the whole journal.
         with self._encoding():
             removals = dict.fromkeys(GARBAGE + folder for folder in self._collected)
-            change = Change({**removals, **change.records}, change.edits)
+            change = replace(change, records={**removals, **change.records})
             self._collected = []
             if self._last is None:
                 parent = self.moment.head if self.moment.chain else None
@@ -211,7 +211,7 @@ class JournalWriter:
     def _stage_commit(self, change: Change, parent: ObjectName) -> None:
         name = self._name(parent.sequence + 1, COMMIT)
         item = codec.JournalObject(
-            name, parent, self._clock.wall(), Change(dict(change.records), change.edits)
+            name, parent, self._clock.wall(), replace(change, records=dict(change.records))
         )
         item.patch_against(self.moment.records)
         self.moment.apply(change)

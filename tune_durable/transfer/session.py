@@ -55,6 +55,8 @@ class Batch:
     ended_folders: set[str] = field(default_factory=set)
     #: Files whose copy in the view is missing or old, to be read from the journal.
     repairs: set[str] = field(default_factory=set)
+    #: Staged files that go to storage as they are, past the journal.
+    bulky: dict[str, Path] = field(default_factory=dict)
     staged_no_longer: list[Path] = field(default_factory=list)
     queued_at: float = field(default_factory=time.monotonic)
 
@@ -63,6 +65,7 @@ class Batch:
         self.rendered.update(newer.rendered)
         self.ended_folders |= newer.ended_folders
         self.repairs |= newer.repairs
+        self.bulky.update(newer.bulky)
         self.staged_no_longer += newer.staged_no_longer
 
 
@@ -254,8 +257,9 @@ class Session:
             self._janitor.wake()
         sizes = self.writer.moment.file_sizes
         # An edit past the end of the view's copy makes it read the whole file from the journal.
-        repairs = {path: Edit(sizes[path] + 1, b"") for path in batch.repairs}
+        repairs = {path: Edit(sizes[path] + 1, b"") for path in batch.repairs & sizes.keys()}
         self._view.apply({**batch.change.edits, **repairs}, self._read_files)
+        self._view.take_as_they_are(batch.bulky)
         self._view.end_trials(batch.ended_folders)
         self._view.render(batch.rendered)
         if batch.ended_folders or batch.rendered:

@@ -1,10 +1,12 @@
 """Watches the driver's staging folder, and turns what Tune wrote there into edits."""
 
+import io
 import os
 import time
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO, NamedTuple
 
 from tune_durable.journal import layout
@@ -13,6 +15,8 @@ from tune_durable.storage import local_files
 from tune_durable.storage.base import Entry, check_path
 from tune_durable.transfer.folders import scan_local
 
+#: A user's file whose whole writings add up to more leaves the journal, which keeps each of them.
+MOST_REWRITTEN_BYTES = 16 << 20
 _COMPARED_WHOLE = 1 << 20
 _COMPARED_ENDS = 4096
 _PARAMS = ("params.json", "params.pkl")
@@ -47,6 +51,9 @@ class Staging:
         self._others: list[str] = []
         self._freed: set[str] = set()
         self._root_stamp = 0
+        self._rewritten: Counter[str] = Counter()
+        self._bulky: dict[str, Entry] = {}
+        self._changed_bulky: set[str] = set()
 
     def add_trial(self, folder: str) -> None:
         self._trial_folders.add(folder)
@@ -58,7 +65,12 @@ class Staging:
         """Lays out files that the journal already holds."""
         for path, content in files.items():
             local_files.write_tail(self.root / check_path(path), 0, content)
-            self._read_change(Entry(path, len(content), stamp=self._stamp(path)))
+            fingerprint = (
+                0
+                if is_log(PurePosixPath(path).name)
+                else _fingerprint(io.BytesIO(content), len(content))
+            )
+            self._seen[path] = _Seen(len(content), self._stamp(path), fingerprint)
 
     def changes(self, folders: Iterable[str] | None = None) -> dict[str, Edit]:
         """What is new in these trials' folders (default: all), and outside any trial's."""
@@ -70,6 +82,11 @@ class Staging:
                 if not is_on_its_way_out and (edit := self._read_change(entry)):
                     edits[entry.path] = edit
         return edits
+
+    def take_bulky(self) -> dict[str, Path]:
+        """The files that `changes` has found changed, and left out for their bulk."""
+        changed, self._changed_bulky = self._changed_bulky, set()
+        return {path: self.root / path for path in changed}
 
     def log_sizes(self, folder: str) -> dict[str, int]:
         try:
@@ -127,6 +144,9 @@ class Staging:
         return (self.root / path).stat().st_mtime_ns
 
     def _read_change(self, entry: Entry) -> Edit | None:
+        if entry.path in self._bulky:
+            self._note_bulky(entry)
+            return None
         seen = self._seen.get(entry.path)
         if seen and (seen.size, seen.stamp) == (entry.size, entry.stamp) and os.name != "nt":
             return None
@@ -136,12 +156,22 @@ class Staging:
             return None
         with file:
             offset = seen.size if seen and _continues(file, entry, seen) else 0
+            if not offset and not (_is_tunes(entry.name) or entry.name == layout.SET_ASIDE_FILE):
+                self._rewritten[entry.path] += max(entry.size, seen.size if seen else 0)
+                if self._rewritten[entry.path] > MOST_REWRITTEN_BYTES:
+                    self._note_bulky(entry)
+                    return None
             file.seek(offset)
             edit = Edit(offset, file.read())
             fingerprint = 0 if is_log(entry.name) else _fingerprint(file, edit.end)
         self._seen[check_path(entry.path)] = _Seen(edit.end, entry.stamp, fingerprint)
         unchanged = seen and seen.stamp != -1 and edit == (seen.size, b"")
         return None if unchanged else edit
+
+    def _note_bulky(self, entry: Entry) -> None:
+        if self._bulky.get(entry.path) != entry:
+            self._bulky[check_path(entry.path)] = entry
+            self._changed_bulky.add(entry.path)
 
 
 def _continues(file: BinaryIO, entry: Entry, seen: _Seen) -> bool:

@@ -1,4 +1,4 @@
-"""Publishes Tune's usual files, from a private copy that holds committed bytes only."""
+"""Publishes Tune's usual files, from a private copy of their committed bytes."""
 
 import hashlib
 import secrets
@@ -32,6 +32,7 @@ class View:
         self._ended: set[str] = set()
         self._rendered: dict[str, Render] = {}
         self._digests: dict[str, bytes] = {}
+        self._bulky: dict[str, Path] = {}
 
     def apply(self, edits: Mapping[str, Edit], read_files: ReadFiles) -> None:
         """Takes committed edits. A file that the copy lacks is first read from the journal."""
@@ -46,6 +47,12 @@ class View:
                         del pending[path]
             if pending:
                 pending = {path: Edit(0, data) for path, data in read_files(pending).items()}
+
+    def take_as_they_are(self, files: Mapping[str, Path]) -> None:
+        """Takes changed files that the journal does not hold, by their places in staging."""
+        with self._lock:
+            self._bulky.update(files)
+            self._stale.update(files)
 
     def end_trials(self, folders: Iterable[str]) -> None:
         """Their files go out with the next `publish`, however large."""
@@ -82,6 +89,8 @@ class View:
                     local_files.remove_scratch_file(self._copy / path)
 
     def _is_worth_it(self, path: str) -> bool:
+        if path in self._bulky:
+            return True
         size, sent = self._held[path], self._sent_sizes.get(path, 0)
         return size <= ALWAYS_REFRESHED_BYTES or size >= 2 * sent or size < sent
 
@@ -114,11 +123,13 @@ class View:
         frozen = self._copy / f"{local_files.TEMPORARY_PREFIX}{secrets.token_hex(8)}"
         with self._lock:
             self._stale.discard(path)
-            size = self._held[path]
-            data = (self._copy / path).read_bytes() if size <= CHUNK_BYTES else None
-            if data is None:
+            bulky, size = self._bulky.get(path), self._held.get(path, 0)
+            data = (self._copy / path).read_bytes() if not bulky and size <= CHUNK_BYTES else None
+            if data is None and not bulky:
                 shutil.copyfile(self._copy / path, frozen)
         try:
+            if bulky and not _freeze(bulky, frozen):
+                return
             if data is None:
                 self._store.upload(frozen, path)
             else:
@@ -130,6 +141,16 @@ class View:
             raise
         finally:
             frozen.unlink(missing_ok=True)
+
+
+def _freeze(file: Path, copy: Path) -> bool:
+    """False if it is gone. If its owner is writing to it, the next capture sees a change."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        local_files.patiently(lambda: shutil.copyfile(file, copy))
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def _folder(path: str) -> str:

@@ -122,7 +122,9 @@ class DurableStorage(compat.StorageContext):
         if recipe := pickling.reduce_for_storage(self):
             return recipe
         driver = self.driver and tuple(self.driver)
-        return _Arrival(), (*self.plain_form(self.storage_filesystem), driver)
+        plain_class, state = self.plain_form(self.storage_filesystem)
+        # A function's `get_trial_dir()` is its folder in the driver's staging.
+        return _Arrival(), (plain_class, {**state, "staging_suffix": self.staging_suffix}, driver)
 
     def _create_validation_file(self) -> None:
         """The driver's claim serves instead."""
@@ -208,7 +210,12 @@ def _arrival_by_value() -> bytes:
             "plain Ray does: slowly, without retry and unfenced. Install it on every node, or add "
             "it to the job's runtime_env."
         )
-        storage = object.__new__(plain_class)
+
+        def staging_path(self: Any) -> str:
+            return f"{plain_class.experiment_driver_staging_path.fget(self)}{self.staging_suffix}"
+
+        members = {"experiment_driver_staging_path": property(staging_path)}
+        storage: Any = object.__new__(type(plain_class.__name__, (plain_class,), members))
         vars(storage).update(state)
         return storage
 
