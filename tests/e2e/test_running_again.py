@@ -161,6 +161,38 @@ def test_objects_are_found_whichever_ray_named_them(here, tmp_path, monkeypatch,
         assert config["gridded"] == (1, PurePosixPath("/new/c"))
 
 
+def test_an_adopted_trial_gets_the_new_objects(here, tmp_path):
+    searches.run_until(2, objects_under("/old"), tmp_path, DurableSyncConfig())
+    export_experiment(locate(tmp_path / "exp"), locate(tmp_path / "plain"))
+    tune_durable.install()
+    spec = objects_under("/new")
+
+    results = searches.restore(spec, tmp_path / "plain", param_space=searches.space_of(spec)).fit()
+
+    for config in (result.config for result in results):
+        assert config["data"] == config["nested"][0]["chosen"].parent == PurePosixPath("/new")
+
+
+def test_a_restarted_trial_keeps_what_it_drew_and_gets_the_new_objects(here, tmp_path):
+    def spec(root):
+        drawn = tune.sample_from(lambda _: searches.random.random())
+        fail = {"at": 2, "while": str(tmp_path / "failing")}
+        return {
+            "grid": [0.5],
+            "config": {"data": PurePosixPath(root), "drawn": drawn, "fail": fail},
+        }
+
+    (tmp_path / "failing").touch()
+    [first] = searches.tuner_of(spec("/a"), tmp_path, DurableSyncConfig()).fit()
+    for root in "/b", "/c":
+        options = {"param_space": searches.space_of(spec(root)), "restart_errored": True}
+        [last] = searches.restore(spec(root), tmp_path / "exp", **options).fit()
+
+        assert last.metrics["trial_id"] != first.metrics["trial_id"]
+        given = last.metrics["config"]
+        assert (given["data"], given["drawn"]) == (PurePosixPath(root), first.config["drawn"])
+
+
 def test_new_trials_keep_a_value_whose_type_the_script_has_changed(here, tmp_path):
     half = numpy.float32(0.5)
     spec = {**TWO, "config": {"a": half, "b": half, "c": 0.5}}

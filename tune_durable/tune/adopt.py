@@ -18,7 +18,7 @@ from tune_durable.storage.base import check_path
 from tune_durable.storage.credentials import redact
 from tune_durable.threads import parallel_map
 from tune_durable.transfer.staging import is_log
-from tune_durable.tune import compat, logs
+from tune_durable.tune import compat, logs, placeholders
 from tune_durable.tune.checkpoints import pass_stored
 from tune_durable.tune.pickling import Binding
 from tune_durable.tune.progress import Mark
@@ -80,6 +80,8 @@ def _load_state(resumption: Resumption, state_file: str, scratch: Path) -> list[
     for trial_state, metadata in state["trial_data"]:
         trial = Trial.from_json_state(trial_state)
         trial.restore_run_metadata(metadata)
+        unresolved = getattr(trial, compat.UNRESOLVED_CONFIG)
+        setattr(trial, compat.UNRESOLVED_CONFIG, placeholders.from_json(unresolved))
         _move_here(trial, resumption.capture.binding)
         trials.append(trial)
     return trials

@@ -24,6 +24,15 @@ def is_placeholder(value: Any) -> bool:
     return is_pair and isinstance(value[0], str) and value[0] in _TOKENS
 
 
+def from_json(config: Any) -> Any:
+    """Plain Ray's state file has made lists of the pairs."""
+    if isinstance(config, dict):
+        return {key: from_json(inner) for key, inner in config.items()}
+    if isinstance(config, list):
+        return tuple(config) if is_placeholder(tuple(config)) else list(map(from_json, config))
+    return config
+
+
 def name_of(path: KeyPath) -> str:
     return repr("/".join(map(str, path)))
 

@@ -15,6 +15,8 @@ from tune_durable.tune.trials import Tracked
 
 
 class TrialQueue(compat.TuneController):
+    _placeholder_resolvers: Any
+
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         #: The trials that were running when the stored moment was taken.
@@ -173,5 +175,11 @@ class TrialQueue(compat.TuneController):
             if isinstance(self._search_alg, SearchGenerator):
                 trial.trial_id = ended.trial_id  # A searcher rejects results of an unknown trial.
             trial.restore_path = None
-            self.add_trial(trial)
+            # Its config is resolved already, and Tune's resolvers would fail on that.
+            resolvers, self._placeholder_resolvers = self._placeholder_resolvers, None
+            try:
+                self.add_trial(trial)
+            finally:
+                self._placeholder_resolvers = resolvers
+            setattr(trial, compat.UNRESOLVED_CONFIG, getattr(ended, compat.UNRESOLVED_CONFIG))
         self._capture.revived.add(trial.trial_id)
