@@ -23,13 +23,13 @@ test-clusters: env
 	$(BIN)/pytest tests/clusters
 
 # Under pyenv, PYENV_VERSION makes the shim of each version run. Older Rays need GPy for PB2,
-# and on Python 3.10 that needs NumPy 1.
+# and on Python 3.10 that needs NumPy 1 and matplotlib.
 .tools/matrix-%/.ready: setup.cfg | env
 	python=$(word 1,$(subst -, ,$*)); ray=$(word 2,$(subst -, ,$*)); \
 	PYENV_VERSION=$$python python$$python -m venv $(@D) && \
 	$(INSTALL_INTO) $(@D) --editable '.[test]' \
 		$$(test $$ray = newest && echo 'ray[tune]' || echo "ray[tune]==$$ray" GPy) \
-		$$(test $$python != 3.10 || echo 'numpy<2')
+		$$(test $$python != 3.10 || echo 'numpy<2' matplotlib)
 	touch $@
 
 test-matrix: $(MATRIX:%=.tools/matrix-%/.ready) env awscli
