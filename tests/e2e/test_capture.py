@@ -5,6 +5,8 @@ import json
 import pickle
 import sys
 
+import numpy
+import pytest
 from ray import tune
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.schedulers import TrialScheduler
@@ -95,3 +97,14 @@ def test_a_class_of_the_script_is_the_scripts_again_after_a_resume(tmp_path, mon
     monkeypatch.setattr(sys.modules["__main__"], "Phase", current := define(), raising=False)
 
     assert binding.loads(stored)["phase"] is current.ARMED
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("package", ["numpy.core", "numpy._core"])
+def test_an_array_of_either_major_numpy_loads(tmp_path, package):
+    rebuild = f"c{package}.numeric\n_frombuffer\n".encode()
+    arguments = pickle.dumps((b"\1\2", "u1", (2,), "C"), protocol=3)[2:-1]
+
+    loaded = Binding(locate(tmp_path)).loads(rebuild + arguments + pickle.REDUCE + pickle.STOP)
+
+    assert numpy.array_equal(loaded, [1, 2])

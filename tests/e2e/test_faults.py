@@ -248,18 +248,21 @@ def test_an_export_counts_no_step_that_plain_ray_will_redo(here, tmp_path, every
     assert trial.last_result.get("step") == max(kept, default=None)
 
 
-def test_another_pythons_experiment_is_readable_and_its_resume_names_both(interrupted):
+@pytest.mark.parametrize("part", ["stopper", "random", "controller"])
+def test_another_pythons_experiment_is_readable_and_its_resume_names_both(interrupted, part):
     store = LocalStore(interrupted)
     moment, lease = read_moment(store), Lease.acquire(store, 15)
     run = json.loads(moment.records[records.RUN])
     run["versions"].update(python="3.8.1", ray="2.37.0")
-    foreign = {records.RUN: records.dump(run), "pickle/stopper": b"\x80\x09 from elsewhere"}
+    foreign = {records.RUN: records.dump(run), f"pickle/{part}": b"\x80\x09 from elsewhere"}
     JournalWriter(store, lease, 1, moment).commit(Change(foreign))
     lease.release()
 
     both = rf"Python 3\.8\.1 and Ray 2\.37\.0.*This is Python 3\.1.* and Ray {ray.__version__}"
     with pytest.raises(TuneDurableError, match=both):
         searches.restore(SPEC, interrupted).fit()
+    with pytest.raises(TuneDurableError, match=both):
+        searches.tuner_of(SPEC, interrupted.parent, DurableSyncConfig(auto_resume=True)).fit()
 
     assert len(tune_durable.open_experiment(interrupted).results()) == 9
     wait_until(

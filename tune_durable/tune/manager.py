@@ -111,8 +111,10 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         if not opening.continues:
             return
         if spaces := opening.spaces_to_compare(capture.binding, launch):
-            stored = opening.moment.records[parts.CONTROLLER] if opening.moment else None
-            earlier = capture.binding.loads(stored)["moved_paths"] if stored else {}
+            earlier = {}
+            if moment := opening.moment:
+                with loading.explained(moment, capture.binding):
+                    earlier = capture.binding.loads(moment.records[parts.CONTROLLER])["moved_paths"]
             capture.moved_paths = space.overrides(*spaces, earlier)
         for experiment in launch.experiments:
             placeholders.answer_to_other_rays(experiment.spec["config"], launch.resolvers)
@@ -135,7 +137,7 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         opening, capture, store = self._opening, self.capture, self.session.store
         moment, location = opening.moment, self._storage.location
         if moment:
-            capture.parts.restore_random(moment.records[parts.RANDOM])
+            capture.parts.restore_random()
         self._session_name = layout.new_session(
             opening.entries, self.session.lease.driver.epoch, time.time()
         )

@@ -174,7 +174,10 @@ class Parts:
         if CALLBACKS in stored and (state := self._binding.loads(stored[CALLBACKS])):
             self._controller._callbacks.set_state(state)
 
-    def restore_random(self, stored: bytes) -> None:
-        of_python, of_numpy = self._binding.loads(stored)
+    def load_random(self, stored: Mapping[str, bytes]) -> None:
+        self._stored_random = self._binding.loads(stored[RANDOM])
+
+    def restore_random(self) -> None:
+        of_python, of_numpy = self._stored_random
         random.setstate(of_python)
         numpy.random.set_state(of_numpy)

@@ -8,6 +8,7 @@ In the view, the same objects become Ray's own classes, with the current path an
 import io
 import pickle
 import platform
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import fsspec
+import numpy
 import pyarrow.fs
 import ray
 from ray import cloudpickle
@@ -30,6 +32,9 @@ from tune_durable.tune import compat, config
 
 _PROTOCOL = 5
 TOKEN_MARK = __name__.encode()
+# NumPy 2 renamed the package that every pickled array refers to.
+_ANY_NUMPY_CORE = re.compile(r"^numpy\._?core\b")
+_NUMPY_CORE = "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
 
 
 class StoredSave(compat.FutureTrainingResult):
@@ -258,4 +263,4 @@ class _Unpickler(pickle.Unpickler):
         # Another Python's bytecode can load without an error, and then crash the interpreter.
         if name == "_make_function" and not self._same_bytecode:
             raise pickle.UnpicklingError("it holds functions compiled for that Python")
-        return super().find_class(module, name)
+        return super().find_class(_ANY_NUMPY_CORE.sub(_NUMPY_CORE, module), name)

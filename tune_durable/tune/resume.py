@@ -75,6 +75,7 @@ class Resumption:
         self._scheduler_restored = capture.parts.restore_object(parts.SCHEDULER, stored)
         capture.parts.restore_object(parts.STOPPER, stored)
         capture.parts.restore_callbacks(stored)
+        capture.parts.load_random(stored)
         resolvers = controller._placeholder_resolvers
         if not resolvers and RESOLVERS in stored:
             resolvers = binding.loads(stored[RESOLVERS])
