@@ -42,6 +42,9 @@ def cluster_of(worker_nodes, **head):
         patch.setenv("PYTHONPATH", str(ROOT))
         # Ray's client proxy forks among gRPC's threads, whose fork handlers can crash the child.
         patch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
+        # `Cluster` notes its address in Ray's default folder, which is the user's, or is missing.
+        patch.setenv("RAY_TMPDIR", folder)
+        Path(folder, "ray").mkdir()
         small = {"object_store_memory": 100 << 20}
         head = {"num_cpus": 0, "include_dashboard": False, "temp_dir": folder, **small, **head}
         cluster = Cluster(initialize_head=True, head_node_args=head)
@@ -50,6 +53,7 @@ def cluster_of(worker_nodes, **head):
             for number in range(worker_nodes):
                 (temp := Path(folder, f"n{number}")).mkdir()
                 patch.setenv("TMPDIR", str(temp))
+                patch.setenv("RAY_TMPDIR", str(temp))
                 nodes.append(
                     cluster.add_node(
                         num_cpus=1, temp_dir=str(temp), include_log_monitor=True, **small
@@ -102,14 +106,13 @@ def test_trials_outlive_a_worker_node_and_then_the_head(bucket, tmp_path):
             kill_family(driver.process.pid)
             driver.die()
         assert stalled.is_set()
-        assert [
-            key for key in bucket.contents() if key.endswith("error.txt")
-        ] or "died" in driver.log
         with cluster_of(2) as (cluster, _):
             Driver(
                 cluster.address, SPEC, f"{bucket.name}/exp", mode="restore", durable=None, **job
             ).succeed()
     assert_finished(bucket, tmp_path)
+    [lost_with_its_node] = tmp_path.rglob("error.txt")
+    assert lost_with_its_node.read_text().count("Failure #") == 1
 
 
 @pytest.mark.parametrize("install", [False, True])
