@@ -122,7 +122,8 @@ def saves(files, size):
 
 class SlowToPickle(searches.Climber):
     def save(self, checkpoint_path):
-        time.sleep(0.1)
+        # A run has as few as four captures, which must outweigh any stall of the store.
+        time.sleep(1)
         Path(checkpoint_path).write_bytes(bytes(5000))
 
 
