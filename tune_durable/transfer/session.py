@@ -12,7 +12,6 @@ import math
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -27,7 +26,8 @@ from tune_durable.storage import local_files
 from tune_durable.storage.credentials import redact
 from tune_durable.storage.retry import BRIEF_PATIENCE, RetryingStore
 from tune_durable.threads import Job
-from tune_durable.transfer.view import Render, View
+from tune_durable.transfer.batch import Batch
+from tune_durable.transfer.view import View
 
 logger = logging.getLogger(__name__)
 
@@ -44,29 +44,6 @@ class Follower(Protocol):
     def follow(self, source: RetryingStore, moment: Moment) -> None: ...
 
     def cancel(self) -> None: ...
-
-
-@dataclass
-class Batch:
-    """What the control loop hands over: a commit, and what may follow once it is stored."""
-
-    change: Change = field(default_factory=Change)
-    rendered: dict[str, Render] = field(default_factory=dict)
-    ended_folders: set[str] = field(default_factory=set)
-    #: Files whose copy in the view is missing or old, to be read from the journal.
-    repairs: set[str] = field(default_factory=set)
-    #: Staged files that go to storage as they are, past the journal.
-    bulky: dict[str, Path] = field(default_factory=dict)
-    staged_no_longer: list[Path] = field(default_factory=list)
-    queued_at: float = field(default_factory=time.monotonic)
-
-    def merge(self, newer: "Batch") -> None:
-        self.change.merge(newer.change)
-        self.rendered.update(newer.rendered)
-        self.ended_folders |= newer.ended_folders
-        self.repairs |= newer.repairs
-        self.bulky.update(newer.bulky)
-        self.staged_no_longer += newer.staged_no_longer
 
 
 def new_meters() -> dict[str, Meter]:

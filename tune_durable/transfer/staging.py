@@ -10,9 +10,10 @@ from pathlib import Path, PurePosixPath
 from typing import BinaryIO, NamedTuple
 
 from tune_durable.journal import layout
-from tune_durable.journal.moment import Edit
+from tune_durable.journal.moment import Change, Edit
 from tune_durable.storage import local_files
 from tune_durable.storage.base import Entry, check_path
+from tune_durable.transfer.batch import Batch
 from tune_durable.transfer.folders import scan_local
 
 #: A user's file whose whole writings add up to more leaves the journal, which keeps each of them.
@@ -71,6 +72,11 @@ class Staging:
                 else _fingerprint(io.BytesIO(content), len(content))
             )
             self._seen[path] = _Seen(len(content), self._stamp(path), fingerprint)
+
+    def take(self, folders: Iterable[str] | None = None) -> Batch:
+        """What has changed in these trials' folders (default: all), and outside any trial's."""
+        edits, bulky = self.changes(folders), self.take_bulky()
+        return Batch(Change(edits=edits, removed_files=set(bulky)), bulky=bulky)
 
     def changes(self, folders: Iterable[str] | None = None) -> dict[str, Edit]:
         """What is new in these trials' folders (default: all), and outside any trial's."""

@@ -11,7 +11,7 @@ from ray.tune.schedulers import TrialScheduler
 from tune_durable.figures import Meter, PhaseFigures
 from tune_durable.journal import layout, records
 from tune_durable.journal.moment import Moment
-from tune_durable.transfer.session import Batch
+from tune_durable.transfer.batch import Batch
 from tune_durable.transfer.staging import Staging
 from tune_durable.transfer.view import Render
 from tune_durable.tune import compat
@@ -87,14 +87,7 @@ class Capture:
 
     def take_files(self) -> Batch:
         """What callbacks have written since the last state was taken."""
-        batch = Batch()
-        self._take_staged(batch, None)
-        return batch
-
-    def _take_staged(self, batch: Batch, folders: set[str] | None) -> None:
-        batch.change.edits = self.staging.changes(folders)
-        batch.bulky = self.staging.take_bulky()
-        batch.change.removed_files = set(batch.bulky)
+        return self.staging.take()
 
     def note_restart_point(self, tracked: Tracked) -> None:
         """If a scheduler has given the trial another checkpoint, as PBT does, no row is lost."""
@@ -129,7 +122,7 @@ class Capture:
             if tracked.trial.is_finished() and trial_id not in self.waiting:
                 batch.ended_folders.add(tracked.trial.relative_logdir)
         self._outdated_in_view |= dirty
-        self._take_staged(batch, None if everywhere else folders)
+        batch.merge(self.staging.take(None if everywhere else folders))
         self._ended.extend(batch.ended_folders)
         while len(self._ended) > FINISHED_TRIALS_STAGED:
             batch.staged_no_longer += self.staging.forget_logs(self._ended.popleft())

@@ -17,7 +17,8 @@ from tune_durable.journal import layout, records
 from tune_durable.journal.moment import Change
 from tune_durable.journal.names import ROOT
 from tune_durable.threads import parallel_map
-from tune_durable.transfer.session import Batch, Session, new_meters
+from tune_durable.transfer.batch import Batch
+from tune_durable.transfer.session import Session, new_meters
 from tune_durable.tune import compat, config, loading, parts, placeholders, space
 from tune_durable.tune.adopt import adopt
 from tune_durable.tune.capture import Capture

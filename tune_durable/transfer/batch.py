@@ -1,0 +1,31 @@
+"""What one capture hands to the threads behind the control loop."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tune_durable.journal.moment import Change
+from tune_durable.transfer.view import Render
+
+
+@dataclass
+class Batch:
+    """What the control loop hands over: a commit, and what may follow once it is stored."""
+
+    change: Change = field(default_factory=Change)
+    rendered: dict[str, Render] = field(default_factory=dict)
+    ended_folders: set[str] = field(default_factory=set)
+    #: Files whose copy in the view is missing or old, to be read from the journal.
+    repairs: set[str] = field(default_factory=set)
+    #: Staged files that go to storage as they are, past the journal.
+    bulky: dict[str, Path] = field(default_factory=dict)
+    staged_no_longer: list[Path] = field(default_factory=list)
+    queued_at: float = field(default_factory=time.monotonic)
+
+    def merge(self, newer: "Batch") -> None:
+        self.change.merge(newer.change)
+        self.rendered.update(newer.rendered)
+        self.ended_folders |= newer.ended_folders
+        self.repairs |= newer.repairs
+        self.bulky.update(newer.bulky)
+        self.staged_no_longer += newer.staged_no_longer
