@@ -4,7 +4,7 @@ import signal
 
 from tests.support.s3 import SECRET_KEY
 from tests.support.stored import command, files_in, small_search
-from tune_durable.cli.probes import FOLDER_PREFIX
+from tune_durable.commands.probes import FOLDER_PREFIX
 from tune_durable.figures import PhaseFigures
 from tune_durable.journal import records
 from tune_durable.storage.local import LocalStore

@@ -1,19 +1,17 @@
-"""`doctor`: how fast a store is, what it can do, and where an experiment's sync time went."""
+"""Prints what `doctor` found."""
 
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import asdict
 
 from rich.console import RenderableType
 from rich.table import Table
 
 from tune_durable.cli import output
-from tune_durable.cli.probes import Measurements, measure
-from tune_durable.errors import DamagedJournalError, NewerFormatError, NoExperimentError
-from tune_durable.experiment import Experiment
-from tune_durable.figures import Diagnosis, PhaseFigures, format_bytes
+from tune_durable.commands import doctor
+from tune_durable.commands.doctor import Report
+from tune_durable.commands.probes import Measurements
+from tune_durable.figures import PhaseFigures, format_bytes
 from tune_durable.storage.location import Location
 from tune_durable.threads import PARALLEL_REQUESTS
 
@@ -26,54 +24,13 @@ _ABILITIES = {
 }
 
 
-@dataclass
-class Report:
-    """Its fields are the keys of `doctor --json`."""
-
-    path: str
-    store: Measurements = field(default_factory=Measurements)
-    figures: dict[str, PhaseFigures] = field(default_factory=dict)
-    diagnosis: Diagnosis | None = None
-    #: Why there is no diagnosis.
-    notice: str | None = None
-
-
 def examine(location: Location) -> Report:
-    store = location.open()
-    report = Report(store.label)
-    # First, so that a wrong address fails before anything is written to it.
-    try:
-        experiment = Experiment(store)
-        report.figures, report.diagnosis = experiment.figures, experiment.diagnosis()
-        report.notice = None if report.diagnosis else "The experiment has stored no figures yet."
-    except (NoExperimentError, DamagedJournalError, NewerFormatError) as error:
-        report.notice = f"Only the store was measured. {error}"
-    with _terminating_like_ctrl_c(), _leaving_no_new_folder(location):
-        report.store = measure(store)
-    return report
-
-
-@contextmanager
-def _terminating_like_ctrl_c() -> Iterator[None]:
-    """Lets the probes be removed when `timeout` or a job scheduler ends the command."""
+    """Takes SIGTERM for Ctrl-C, so that the probes are removed when a job scheduler ends us."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        yield
+        return doctor.examine(location)
     finally:
         signal.signal(signal.SIGTERM, before)
-
-
-@contextmanager
-def _leaving_no_new_folder(location: Location) -> Iterator[None]:
-    folder = Path(location.path)
-    is_local = location.filesystem.type_name == "local"
-    new = [each for each in (folder, *folder.parents) if is_local and not each.exists()]
-    try:
-        yield
-    finally:
-        for each in new:
-            if each.is_dir() and not any(each.iterdir()):
-                each.rmdir()
 
 
 def show(report: Report, as_json: bool) -> None:

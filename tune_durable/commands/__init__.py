@@ -1,0 +1,1 @@
+"""The work of the commands, as functions that return typed results and print nothing."""

@@ -1,0 +1,52 @@
+"""`doctor`: how fast a store is, what it can do, and where an experiment's sync time went."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tune_durable.commands.probes import Measurements, measure
+from tune_durable.errors import DamagedJournalError, NewerFormatError, NoExperimentError
+from tune_durable.experiment import Experiment
+from tune_durable.figures import Diagnosis, PhaseFigures
+from tune_durable.storage.location import Location
+
+
+@dataclass
+class Report:
+    """Its fields are the keys of `doctor --json`."""
+
+    path: str
+    store: Measurements = field(default_factory=Measurements)
+    figures: dict[str, PhaseFigures] = field(default_factory=dict)
+    diagnosis: Diagnosis | None = None
+    #: Why there is no diagnosis.
+    notice: str | None = None
+
+
+def examine(location: Location) -> Report:
+    store = location.open()
+    report = Report(store.label)
+    # First, so that a wrong address fails before anything is written to it.
+    try:
+        experiment = Experiment(store)
+        report.figures, report.diagnosis = experiment.figures, experiment.diagnosis()
+        report.notice = None if report.diagnosis else "The experiment has stored no figures yet."
+    except (NoExperimentError, DamagedJournalError, NewerFormatError) as error:
+        report.notice = f"Only the store was measured. {error}"
+    with _leaving_no_new_folder(location):
+        report.store = measure(store)
+    return report
+
+
+@contextmanager
+def _leaving_no_new_folder(location: Location) -> Iterator[None]:
+    folder = Path(location.path)
+    is_local = location.filesystem.type_name == "local"
+    new = [each for each in (folder, *folder.parents) if is_local and not each.exists()]
+    try:
+        yield
+    finally:
+        for each in new:
+            if each.is_dir() and not any(each.iterdir()):
+                each.rmdir()
