@@ -17,20 +17,7 @@ from tune_durable.threads import parallel_map
 from tune_durable.transfer.folders import download_folder, upload_folder
 
 AWKWARD_NAMES = ["a b", "déjà-vu 試", "100%", "a%20b", "lr=0.1,x+y&z#1", "w[0]", "logs.gz", "a.zst"]
-UNSAFE_PATHS = [
-    "../outside",
-    "a/../../outside",
-    "..\\outside",
-    ".. /outside",
-    "/outside",
-    "\\\\host\\share",
-    "C:/outside",
-    "c:outside",
-    "a//b",
-    "..",
-    ".",
-    "a\0b",
-]
+UNSAFE_PATHS = ["../outside", "a/../../outside", "/outside", "a//b", "..", ".", "a\0b"]
 S3_FORMS = ["uri", "pyarrow", "s3fs"]
 
 

@@ -15,8 +15,8 @@ from tune_durable.errors import DamagedJournalError, OptionError
 from tune_durable.journal.codec import expecting_shape, typed
 from tune_durable.journal.frame import parse_json
 from tune_durable.storage import local_files
-from tune_durable.storage.base import check_path
 from tune_durable.storage.local import LocalStore
+from tune_durable.storage.names import check_local_path
 
 MANIFEST = ".tune_durable-pull.json"
 
@@ -32,7 +32,9 @@ class Destination:
             with contextlib.suppress(FileNotFoundError), expecting_shape():
                 stored = parse_json((folder / MANIFEST).read_bytes())
                 self._is_nested = typed(stored["nested"], bool)
-                self._origins = {check_path(k): typed(v, str) for k, v in stored["files"].items()}
+                self._origins = {
+                    check_local_path(k): typed(v, str) for k, v in stored["files"].items()
+                }
         except DamagedJournalError:
             raise OptionError(
                 f"{folder / MANIFEST} is unreadable, so there is no telling what the folder holds. "
@@ -41,6 +43,8 @@ class Destination:
 
     def claim(self, origins: Mapping[str, str], nested: bool, replace: bool) -> None:
         """Makes room for these files. `nested`: each checkpoint has a folder of its own."""
+        for path in origins:
+            check_local_path(path)
         side_by_side = nested and self._is_nested
         outdated = [
             path

@@ -17,6 +17,7 @@ from tune_durable.journal.records import CheckpointRecord
 from tune_durable.storage import local_files
 from tune_durable.storage.base import Entry, Store, join
 from tune_durable.storage.location import Location, locate
+from tune_durable.storage.names import inside
 from tune_durable.threads import parallel_map
 from tune_durable.transfer import folders
 
@@ -140,7 +141,7 @@ def _copy(
     # A checkpoint's name is never used twice in a run, so this says what a file holds.
     destination.claim({file.target: f"{run_id}:{file.source}" for file in files}, nested, replace)
     for path in empty:
-        (destination.folder / path).mkdir(parents=True, exist_ok=True)
+        local_files.make_folder(inside(destination.folder, path) if path else destination.folder)
     wanted = [
         file
         for file in files

@@ -9,8 +9,9 @@ from typing import Any
 
 import pyarrow.fs
 
-from tune_durable.storage.base import CHUNK_BYTES, Entry, Store, check_path, join
+from tune_durable.storage.base import CHUNK_BYTES, Entry, Store, join
 from tune_durable.storage.filesystems import has_folders, private_copy
+from tune_durable.storage.names import check_local_path, check_path
 from tune_durable.threads import parallel_map
 
 _CHUNKS_IN_FLIGHT = 12
@@ -96,4 +97,5 @@ class ArrowStore(Store):
             self._filesystem.delete_file(location)
 
     def _locate(self, path: str) -> str:
-        return f"{self._root}/{check_path(path)}" if self._root else check_path(path)
+        (check_local_path if self._has_folders else check_path)(path)
+        return f"{self._root}/{path}" if self._root else path

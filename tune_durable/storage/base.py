@@ -1,28 +1,13 @@
 """The interface that every back end offers."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tune_durable.errors import UnsafePathError
+from tune_durable.storage.names import check_path as check_path
 
-_DRIVE = re.compile(r"[A-Za-z]:")
-_SEPARATOR = re.compile(r"[/\\]")
 CHUNK_BYTES = 8 * 1024 * 1024
-
-
-def check_path(path: str) -> str:
-    """Returns `path` if it stays inside its root, on Windows as on POSIX."""
-    parts = _SEPARATOR.split(path)
-    # Windows drops trailing spaces from a name, so ".. " climbs as well.
-    if "\0" in path or _DRIVE.match(path) or any(p.rstrip(" ") in ("", ".", "..") for p in parts):
-        raise UnsafePathError(
-            f"The path {path!r} does not stay inside the experiment, so it is refused. "
-            "If it comes from a stored experiment, that copy has been altered: use another."
-        )
-    return path
 
 
 def join(*parts: str) -> str:

@@ -2,13 +2,13 @@
 
 import errno
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tune_durable.errors import UnsafePathError
 from tune_durable.storage import local_files
-from tune_durable.storage.base import Entry, Store, check_path, join
+from tune_durable.storage.base import Entry, Store, join
+from tune_durable.storage.names import inside
 
 
 class LocalStore(Store):
@@ -25,9 +25,9 @@ class LocalStore(Store):
 
     def create(self, path: str, data: bytes) -> bool:
         target = self._locate(path)
-        target.parent.mkdir(parents=True, exist_ok=True)
+        local_files.make_folder(target.parent)
         try:
-            with local_files.patiently(lambda: target.open("xb")) as file:
+            with local_files.open_file(target, "xb") as file:
                 file.write(data)
         except FileExistsError:
             return False
@@ -44,18 +44,17 @@ class LocalStore(Store):
         local_files.remove_folder(self._locate(folder))
 
     def make_folder(self, folder: str) -> None:
-        (self._locate(folder) if folder else self._root()).mkdir(parents=True, exist_ok=True)
+        local_files.make_folder(self._locate(folder) if folder else self._root())
 
     def upload(self, source: Path, path: str) -> None:
         with local_files.replacing(self._locate(path)) as temporary:
-            local_files.patiently(lambda: shutil.copyfile(source, temporary))
+            local_files.copy_file(source, temporary)
 
     def download(self, path: str, target: Path) -> None:
-        source = self._locate(path)
-        local_files.patiently(lambda: shutil.copyfile(source, target))
+        local_files.copy_file(self._locate(path), target)
 
     def _root(self) -> Path:
-        if self.root.exists():
+        if local_files.exists(self.root):
             self._root_seen = True
         elif self._root_seen:
             # Writing now would fill the bare mount point, and split the experiment in two.
@@ -63,7 +62,7 @@ class LocalStore(Store):
         return self.root
 
     def _locate(self, path: str) -> Path:
-        target = self._root() / check_path(path)
+        target = inside(self._root(), path)
         real, root = _unprefixed(os.path.realpath(target)), _unprefixed(str(self.root))
         if real == root or not real.is_relative_to(root):
             raise UnsafePathError(
@@ -80,8 +79,7 @@ def _unprefixed(path: str) -> Path:
 
 def _scan(directory: Path, folder: str, recursive: bool) -> Iterator[Entry]:
     try:
-        with os.scandir(directory) as scan:
-            children = list(scan)
+        children = local_files.list_folder(directory)
     except FileNotFoundError:
         return
     for child in children:
@@ -94,7 +92,7 @@ def _scan(directory: Path, folder: str, recursive: bool) -> Iterator[Entry]:
                 yield from _scan(Path(child.path), path, recursive)
             continue
         try:
-            status = child.stat()
+            status = local_files.patiently(child.stat)
         except FileNotFoundError:
             continue  # Deleted since the folder was read.
         yield Entry(path, status.st_size, stamp=status.st_mtime_ns)

@@ -1,4 +1,8 @@
-"""Local writes that are atomic, guarded by a lock, and outlast a passing `PermissionError`."""
+"""Every operation of this package on a local disk. Each outlasts a passing `PermissionError`.
+
+Those on files that other processes share (`read_file`, `write_file`, `replacing`, `remove_file`)
+are also atomic and guarded by a lock.
+"""
 
 import errno
 import logging
@@ -9,21 +13,24 @@ import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, Any, TypeVar
 
 import filelock
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
+Place = str | os.PathLike[str]
 
 TEMPORARY_PREFIX = ".tune_durable-tmp-"
 #: How long a virus scanner, an indexer or a viewer may hold a file before we report it.
 DENIAL_PATIENCE = 10.0
 _LOCK_PATIENCE = 1.0
 _LOCK_STRIPES = 256
+_ABSENT = (FileNotFoundError, NotADirectoryError)
 _CANNOT_RENAME = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV}
+_CANNOT_REOPEN = {errno.ENOENT, errno.EBADF, errno.EINVAL, errno.EPERM, errno.EOPNOTSUPP}
 _CANNOT_SYNC = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EACCES, errno.EBADF}
 
 
@@ -69,31 +76,113 @@ def _under_lock(path: Path, action: Callable[[], Result]) -> Result:
     return patiently(attempt)
 
 
+def open_file(path: Place, mode: str = "rb", **options: Any) -> IO[Any]:
+    return patiently(lambda: open(path, mode, **options))
+
+
+def stat(path: Place, follow_links: bool = True) -> os.stat_result | None:
+    """None if nothing is there."""
+    try:
+        return patiently(lambda: os.stat(path, follow_symlinks=follow_links))
+    except _ABSENT:
+        return None
+
+
+def exists(path: Place, follow_links: bool = True) -> bool:
+    return stat(path, follow_links) is not None
+
+
+def file_size(path: Place) -> int:
+    return patiently(lambda: os.stat(path)).st_size
+
+
+def list_folder(path: Place) -> list[os.DirEntry[str]]:
+    def attempt() -> list[os.DirEntry[str]]:
+        with os.scandir(path) as scan:
+            return list(scan)
+
+    return patiently(attempt)
+
+
+def make_folder(path: Place) -> None:
+    """With the folders above it. One that exists is no error."""
+    patiently(lambda: Path(path).mkdir(parents=True, exist_ok=True))
+
+
+def make_link(path: Path, to_folder: Path) -> None:
+    patiently(lambda: path.symlink_to(to_folder, target_is_directory=True))
+
+
+def copy_file(source: Place, target: Place) -> None:
+    patiently(lambda: shutil.copyfile(source, target))
+
+
+def rename(source: Place, target: Place) -> None:
+    """Moves a file or a folder in one step, over any file at `target`."""
+    patiently(lambda: os.replace(source, target))
+
+
 def read_file(path: Path) -> bytes:
     return _under_lock(path, path.read_bytes)
+
+
+def read_scratch_file(path: Path) -> bytes:
+    """For a file that no other process replaces, and so needs no lock."""
+    return patiently(path.read_bytes)
 
 
 def remove_file(path: Path) -> None:
     _under_lock(path, lambda: path.unlink(missing_ok=True))
 
 
+def remove_scratch_file(path: Path) -> None:
+    with suppress(*_ABSENT):
+        patiently(path.unlink)
+
+
+def remove_folder_if_empty(path: Path) -> bool:
+    """Says whether it did."""
+    try:
+        patiently(path.rmdir)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ENOTDIR):
+            raise
+        return False
+    return True
+
+
 def remove_folder(path: Path) -> None:
+    """With all in it. A missing one is no error."""
+
+    def try_again(step: Callable[..., Any], name: str, failure: Any) -> None:
+        # Each file has its own patience, or a large folder would use it up.
+        with suppress(FileNotFoundError):
+            if step not in (os.unlink, os.rmdir):
+                raise failure[1]
+            patiently(lambda: step(name))
+
     def attempt() -> None:
-        try:
-            if path.is_symlink():  # What it points to is not ours to delete.
-                path.unlink()
-            else:
-                shutil.rmtree(path)
-        except FileNotFoundError:
-            if path.exists():  # Someone else removed a file in it under our hands.
-                shutil.rmtree(path)
+        if path.is_symlink():  # What it points to is not ours to delete.
+            path.unlink(missing_ok=True)
+        else:
+            shutil.rmtree(path, onerror=try_again)
 
     patiently(attempt)
 
 
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A new, private folder in the system's temporary one, removed afterwards."""
+    folder = Path(patiently(lambda: tempfile.mkdtemp(prefix="tune_durable-")))
+    try:
+        yield folder
+    finally:
+        remove_folder(folder)
+
+
 def write_file(path: Path, data: bytes) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(data)
+    with replacing(path) as temporary, open_file(temporary, "wb") as file:
+        file.write(data)
 
 
 def write_tail(path: Path, offset: int, data: bytes) -> None:
@@ -105,28 +194,24 @@ def write_tail(path: Path, offset: int, data: bytes) -> None:
             file.write(data)
             file.truncate()
 
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     patiently(attempt)
-
-
-def remove_scratch_file(path: Path) -> None:
-    patiently(lambda: path.unlink(missing_ok=True))
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary file to fill, which then takes the place of `path` in one step."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     temporary = path.with_name(TEMPORARY_PREFIX + secrets.token_hex(6))
     try:
         yield temporary
-        patiently(lambda: _sync(temporary, os.O_RDWR))
+        _sync(temporary)
         _under_lock(path, lambda: _replace(temporary, path))
     except BaseException:
-        patiently(lambda: temporary.unlink(missing_ok=True))
+        remove_scratch_file(temporary)
         raise
     if os.name == "posix":
-        _sync(path.parent, os.O_RDONLY)
+        _sync(path.parent)
 
 
 def _replace(temporary: Path, path: Path) -> None:
@@ -135,16 +220,27 @@ def _replace(temporary: Path, path: Path) -> None:
     except OSError as error:
         if error.errno not in _CANNOT_RENAME:
             raise
-        # Some mounts cannot rename. Writing over the old bytes at least never leaves it empty.
-        with temporary.open("rb") as source, path.open("r+b" if path.exists() else "wb") as target:
+        with open_file(temporary) as source, _open_to_overwrite(path) as target:
             shutil.copyfileobj(source, target)
-            target.truncate()
-        _sync(path, os.O_RDWR)
-        temporary.unlink()
+            if os.fstat(target.fileno()).st_size > target.tell():
+                target.truncate()
+        _sync(path)
+        remove_scratch_file(temporary)
 
 
-def _sync(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
+def _open_to_overwrite(path: Path) -> IO[bytes]:
+    """Where a mount cannot rename, writing over the old bytes at least never leaves it empty."""
+    try:
+        return open(path, "r+b")
+    except OSError as error:
+        if error.errno not in _CANNOT_REOPEN:
+            raise
+    return open(path, "wb")
+
+
+def _sync(path: Path) -> None:
+    # Only Windows wants the right to write for this, which some mounts give to no existing file.
+    descriptor = patiently(lambda: os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY))
     try:
         os.fsync(descriptor)
     except OSError as error:

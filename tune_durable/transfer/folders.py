@@ -2,13 +2,13 @@
 
 import fnmatch
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tune_durable.errors import StorageError
 from tune_durable.storage import local_files
-from tune_durable.storage.base import Entry, Store, check_path, join
+from tune_durable.storage.base import Entry, Store, join
+from tune_durable.storage.names import check_path, inside
 from tune_durable.threads import parallel_map
 
 #: Ray lets users rewrite this file of a checkpoint at any time.
@@ -30,9 +30,7 @@ def scan_local(directory: Path, prefix: str = "") -> Iterator[Entry]:
 
 def _scan(directory: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[Entry]:
     above = (*above, Path(os.path.realpath(directory)))
-    with os.scandir(directory) as scan:
-        children = list(scan)
-    for child in children:
+    for child in local_files.list_folder(directory):
         path = join(prefix, child.name)
         try:
             if child.is_dir():
@@ -41,7 +39,7 @@ def _scan(directory: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[Ent
                 if not any(folder.is_relative_to(real) for folder in above):  # Else a circle.
                     yield from _scan(Path(child.path), path, above)
             elif child.is_file():
-                status = child.stat()
+                status = local_files.patiently(child.stat)
                 yield Entry(path, status.st_size, stamp=status.st_mtime_ns)
         except FileNotFoundError:
             continue  # Its owner deleted it since the folder was read.
@@ -100,10 +98,11 @@ def download_folder(
             "size. A live experiment may have just released it; else run `tune-durable verify`."
         )
     wanted = [entry for entry in entries if not skip(entry)]
-    for path in ["", *empty_folders(wanted)]:
-        (target / path).mkdir(parents=True, exist_ok=True)
+    places = {entry.path: inside(target, entry.path) for entry in wanted}
+    for place in [target, *(places[path] for path in empty_folders(wanted))]:
+        local_files.make_folder(place)
     parallel_map(
-        lambda entry: download_file(store, join(folder, entry.path), target / entry.path),
+        lambda entry: download_file(store, join(folder, entry.path), places[entry.path]),
         [entry for entry in wanted if not entry.is_folder],
     )
     return entries
@@ -111,6 +110,6 @@ def download_folder(
 
 def copy_file(source: Store, target: Store, path: str) -> None:
     """Copies between two stores by way of the local disk, so that memory stays small."""
-    with tempfile.TemporaryDirectory(prefix="tune_durable-") as scratch:
-        source.download(path, Path(scratch, "file"))
-        target.upload(Path(scratch, "file"), path)
+    with local_files.scratch_folder() as scratch:
+        source.download(path, scratch / "file")
+        target.upload(scratch / "file", path)

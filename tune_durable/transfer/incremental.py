@@ -1,7 +1,5 @@
 """Keeps a changing local folder and a stored one in step, moving only what changed."""
 
-import shutil
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,8 +34,8 @@ class FolderSync:
 
     def pull(self, exclude: Sequence[str] = ()) -> None:
         def state(entry: Entry) -> tuple[Entry, int]:
-            target = self._local / entry.path
-            return entry, target.stat().st_mtime_ns if target.exists() else 0
+            status = local_files.stat(self._local / entry.path)
+            return entry, status.st_mtime_ns if status else 0
 
         def skip(entry: Entry) -> bool:
             is_current = bool(entry.stamp) and self._fetched.get(entry.path) == state(entry)
@@ -50,10 +48,10 @@ class FolderSync:
     def _push_file(self, entry: Entry) -> None:
         # Its owner may be writing to it, so the upload reads a copy. If it did change, the next
         # push sees another stamp and sends it again.
-        with tempfile.TemporaryDirectory(prefix="tune_durable-") as scratch:
-            copy = Path(scratch, "file")
+        with local_files.scratch_folder() as scratch:
+            copy = scratch / "file"
             try:
-                local_files.patiently(lambda: shutil.copyfile(self._local / entry.path, copy))
+                local_files.copy_file(self._local / entry.path, copy)
             except FileNotFoundError:
                 return
             self._store.upload(copy, entry.path)

@@ -17,6 +17,7 @@ from tune_durable.journal.moment import Moment
 from tune_durable.journal.records import CheckpointRecord
 from tune_durable.storage import local_files
 from tune_durable.storage.location import Location
+from tune_durable.storage.names import inside
 from tune_durable.storage.retry import RetryingStore
 from tune_durable.transfer.folders import download_folder, list_inside, missing_files, scan_local
 
@@ -153,7 +154,7 @@ class LocalFollower:
         return (candidate, score) if is_better else None
 
     def _fetch(self, source: RetryingStore, checkpoint: CheckpointRecord) -> None:
-        target = self._folder / checkpoint.path
+        target = inside(self._folder, checkpoint.path)
         if checkpoint.path not in self._ledger["copies"]:
             if target.exists():
                 # An export, or plain Ray, has given the same trials another run.
@@ -174,7 +175,7 @@ class LocalFollower:
 
     def _remove(self, path: str) -> None:
         target, outgoing = (
-            self._folder / records.check_checkpoint_path(path),
+            inside(self._folder, records.check_checkpoint_path(path)),
             self._in_transit,
         )
         local_files.remove_folder(outgoing)

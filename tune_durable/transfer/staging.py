@@ -12,7 +12,8 @@ from typing import BinaryIO, NamedTuple
 from tune_durable.journal import layout
 from tune_durable.journal.moment import Change, Edit
 from tune_durable.storage import local_files
-from tune_durable.storage.base import Entry, check_path
+from tune_durable.storage.base import Entry
+from tune_durable.storage.names import check_path, inside
 from tune_durable.transfer.batch import Batch
 from tune_durable.transfer.folders import scan_local
 
@@ -65,7 +66,7 @@ class Staging:
     def restore(self, files: Mapping[str, bytes]) -> None:
         """Lays out files that the journal already holds."""
         for path, content in files.items():
-            local_files.write_tail(self.root / check_path(path), 0, content)
+            local_files.write_tail(inside(self.root, path), 0, content)
             fingerprint = (
                 0
                 if is_log(PurePosixPath(path).name)

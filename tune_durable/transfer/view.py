@@ -10,7 +10,8 @@ from pathlib import Path
 from tune_durable.errors import StorageError
 from tune_durable.journal.moment import Edit
 from tune_durable.storage import local_files
-from tune_durable.storage.base import CHUNK_BYTES, Store, check_path
+from tune_durable.storage.base import CHUNK_BYTES, Store
+from tune_durable.storage.names import inside
 from tune_durable.threads import parallel_map
 
 #: A larger file is sent again only once it has doubled, so bytes sent grow linearly with it.
@@ -41,7 +42,7 @@ class View:
             with self._lock:
                 for path, edit in list(pending.items()):
                     if edit.offset <= self._held.get(path, 0):
-                        local_files.write_tail(self._copy / check_path(path), *edit)
+                        local_files.write_tail(inside(self._copy, path), *edit)
                         self._held[path] = edit.end
                         self._stale.add(path)
                         del pending[path]

@@ -1,0 +1,57 @@
+"""What the writer accepts, the reader accepts; only a write to a disk depends on the system."""
+
+import os
+
+import pytest
+
+from tests.support.fakes import MemoryStore
+from tests.support.journals import take_over
+from tune_durable.errors import UnsafePathError
+from tune_durable.journal import records
+from tune_durable.journal.moment import Change, Edit
+from tune_durable.journal.reader import read_files, read_moment
+from tune_durable.storage import names
+from tune_durable.storage.local import LocalStore
+from tune_durable.transfer.folders import download_folder, upload_folder
+
+ELSEWHERE_ON_WINDOWS = [
+    *["w:0.npy", "C:/outside", "sub/c:outside", "..\\outside", ".. /outside", "\\\\host\\share"],
+    *["\\outside", "end\\", " ", "...", "nul", "sub/COM1.txt"],
+]
+ORDINARY_ON_WINDOWS = ["a\\b", "trailing ", "..hidden", "console.log", "null"]
+POSIX_NAMES = [*ELSEWHERE_ON_WINDOWS, *ORDINARY_ON_WINDOWS, "two\nlines", os.fsdecode(b"caf\xe9")]
+
+
+def test_every_name_that_a_disk_holds_comes_back_from_a_checkpoint_and_the_journal(tmp_path):
+    content = {name: os.fsencode(name) for name in POSIX_NAMES}
+    for name, data in content.items():
+        (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "source" / name).write_bytes(data)
+    store, path = LocalStore(tmp_path / "exp"), "t/checkpoint_000000"
+    record = records.CheckpointRecord(
+        "t", path, {}, upload_folder(tmp_path / "source", store, path)
+    )
+    edits = {name: Edit(0, data) for name, data in content.items()}
+    take_over(store).commit(Change({f"{records.CHECKPOINT}t/0": records.dump(vars(record))}, edits))
+
+    moment = read_moment(store)
+    assert read_files(store, moment, lambda _: True) == content
+    assert records.read_checkpoints(moment) == {"t/0": record}
+    download_folder(store, path, tmp_path / "target", record.files)
+    assert {name: (tmp_path / "target" / name).read_bytes() for name in content} == content
+
+
+@pytest.mark.parametrize("name", ELSEWHERE_ON_WINDOWS)
+def test_windows_writes_no_name_that_it_would_take_for_another_place(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(names, "_ON_WINDOWS", True)
+    assert names.check_path(name) == name
+    with pytest.raises(UnsafePathError, match="On Windows"):
+        download_folder(MemoryStore({"c/a": b"", f"c/{name}": b"x"}), "c", tmp_path / "target")
+    with pytest.raises(UnsafePathError, match="On Windows"):
+        LocalStore(tmp_path).put(name, b"x")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_windows_takes_names_that_only_look_odd(monkeypatch):
+    monkeypatch.setattr(names, "_ON_WINDOWS", True)
+    assert list(map(names.check_local_path, ORDINARY_ON_WINDOWS)) == ORDINARY_ON_WINDOWS
