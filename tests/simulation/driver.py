@@ -1,5 +1,6 @@
 """A driver as the Ray layer runs one: it commits, beats, collects and mirrors, all at once."""
 
+from tests.simulation.mishaps import Mishap
 from tests.simulation.model import CHECKPOINT_FILES, State, require
 from tune_durable.errors import DamagedJournalError, LeaseHeldError, LeaseLostError, StorageError
 from tune_durable.journal.lease import BEATS_PER_TIMEOUT, Lease
@@ -13,12 +14,16 @@ _SEARCHER = bytes(range(256)) * 5
 
 
 class Driver:
-    def __init__(self, process, store, model, compaction, seen):
+    writer_class = JournalWriter
+
+    def __init__(self, process, store, model, compaction, seen, mishaps):
         self.process, self.store, self.model, self.seen = process, store, model, seen
         self.random = process.world.random
-        self.compaction = compaction
+        self.compaction, self.mishaps = compaction, mishaps
         self.lease = self.writer = self.state = None
-        self.commits = 0
+        self.captures = self.commits = 0
+        #: What has been captured, and the writer has not taken.
+        self.due = Change()
 
     def start(self, task, delay=0.0):
         def guarded():
@@ -42,20 +47,29 @@ class Driver:
 
     def run(self, steps):
         base = self.begin()
-        self.writer = JournalWriter(
+        self.writer = self.writer_class(
             self.store, self.lease, 1, base, self.process, self.compaction, width=1
         )
         self.start(self.keep_beating)
         for step in range(steps):
-            self.commit(self.next_change())
-            self.writer.compact_if_due()
-            self.writer.prune()
+            try:
+                self.capture()
+                self.round()
+            except Mishap as mishap:
+                self.seen[f"mishaps in {mishap}"] += 1
             if step == 0:
                 self.start(self.keep_collecting)
             if self.random.random() < 0.08:
                 self.process.start(self.mirror)
             self.process.sleep(self.random.random())
+        self.finish()
         self.lease.release()
+
+    def finish(self):
+        """However many rounds have failed, the next one stores all that was due."""
+        self.mishaps.rate = 0
+        if self.captures:
+            self.round()
 
     def begin(self):
         self.claim()
@@ -70,6 +84,8 @@ class Driver:
         base = read_moment(self.store, width=1)
         files = base and read_files(self.store, base, width=1)
         self.state = self.model.check_read(base, files, promised)
+        if self.lease:
+            self.model.loaded[self.lease.driver] = self.state
         if base:
             self.seen["resumed"] += 1
             self.seen["passed over damage"] += bool(base.dropped)
@@ -78,19 +94,16 @@ class Driver:
                 self.model.in_use[self.lease.driver] = self.state
         return base
 
-    def next_change(self):
+    def capture(self):
+        """It may fail after its uploads, and then nothing of it counts."""
         old, draw = self.state or State(), self.random.random
-        stamp = f"{self.lease.driver}-{self.commits}"
+        stamp = f"{self.lease.driver}-{self.random.getrandbits(32)}"
         state = State(self.state, dict(old.records), dict(old.files), old.checkpoints)
         change = Change({"stamp": stamp.encode()})
-        change.records[f"trial/{self.commits % 3}"] = None if draw() < 0.2 else stamp.encode()
+        change.records[f"trial/{self.captures % 3}"] = None if draw() < 0.2 else stamp.encode()
         if draw() < 0.2:
             change.records["searcher"] = _SEARCHER + stamp.encode()
-        path = f"trial/log{self.random.randrange(2)}"
-        log = old.files.get(path, b"")
-        offset = len(log) if draw() < 0.8 else self.random.randint(0, len(log))
-        change.edits[path] = Edit(offset, self.random.randbytes(self.random.randrange(12)))
-        state.files[path] = log[:offset] + change.edits[path].data
+        self.change_files(state, change)
         if draw() < 0.6:
             state.checkpoints += (self.upload(f"trial/checkpoint-{stamp}"),)
         if state.checkpoints and draw() < 0.45:
@@ -101,10 +114,32 @@ class Driver:
             state.records[key] = value
             if value is None or key.startswith(GARBAGE):
                 del state.records[key]
-        self.model.states[self.lease.driver, self.commits] = self.state = state
-        self.model.in_use[self.lease.driver] = state
-        self.commits += 1
-        return change
+        self.hand_over(state, change)
+
+    def change_files(self, state, change):
+        """A file grows, is cut, leaves the journal, or is deleted and begun again."""
+        if state.files and self.random.random() < 0.2:
+            change.removed_files.add(gone := self.random.choice(sorted(state.files)))
+            del state.files[gone]
+            self.seen["files removed"] += 1
+        path = f"trial/log{self.random.randrange(3)}"
+        log = state.files.get(path, b"")
+        offset = len(log) if self.random.random() < 0.8 else self.random.randint(0, len(log))
+        change.edits[path] = Edit(offset, self.random.randbytes(self.random.randrange(12)))
+        state.files[path] = log[:offset] + change.edits[path].data
+
+    def hand_over(self, state, change):
+        self.mishaps.strike("a capture")
+        self.due.merge(change)
+        self.model.in_use[self.lease.driver] = self.state = state
+        self.captures += 1
+
+    def round(self):
+        self.writer.send()
+        self.commit(self.due)
+        with self.mishaps.inside("a compaction"):
+            self.writer.compact_if_due()
+        self.writer.prune()
 
     def upload(self, folder):
         for name in CHECKPOINT_FILES:
@@ -112,7 +147,12 @@ class Driver:
         return folder
 
     def commit(self, change):
-        self.writer.commit(change)
+        with self.mishaps.inside("a commit"):
+            self.writer.stage(change)
+        self.model.staged(self.lease.driver, self.commits, self.state)
+        self.due, self.commits = Change(), self.commits + 1
+        self.mishaps.strike("sending")
+        self.writer.send()
         self.seen["commits of a replaced driver" if self.is_replaced else "commits"] += 1
         self.model.acknowledged(self.lease.driver, self.state)
 

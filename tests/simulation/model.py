@@ -45,6 +45,8 @@ class Model:
         self.promised = None
         #: The states that drivers have loaded or built, and may still commit on top of.
         self.in_use = {}
+        #: By driver: the state that it went on from.
+        self.loaded = {}
         self._contents = {}
         self._whole = {}
 
@@ -56,6 +58,9 @@ class Model:
     def is_replaced(self, driver):
         claims = self._stored.names(CLAIMS)
         return max(name for name in claims if name[0].isdigit()) > str(driver)
+
+    def staged(self, driver, sequence, state):
+        self.states[driver, sequence] = state
 
     def acknowledged(self, driver, state):
         if not self.is_replaced(driver):
@@ -80,7 +85,9 @@ class Model:
             self._whole.pop(path, None)
             require(self.head is head, f"{path} was deleted, and held the newest moment")
             return
-        needs = [head, head and head.parent]
+        # A damaged last commit is dropped, so the one before it must be whole too.
+        driver, sequence = max(self._whole.values(), default=(None, 0))
+        needs = [head, self.states.get((driver, sequence - 1), self.loaded.get(driver))]
         needs += [state for driver, state in self.in_use.items() if not self.is_replaced(driver)]
         is_needed = any(folder in state.checkpoints for state in needs if state)
         require(not is_needed, f"{folder} was deleted while it was needed")

@@ -8,6 +8,7 @@ import random
 from collections import Counter
 
 from tests.simulation.driver import LEASE_TIMEOUT, Driver
+from tests.simulation.mishaps import Mishaps, unreliable_packing
 from tests.simulation.model import STRAYS, Model, Violation, require
 from tests.simulation.store import FAULTS, Connection, Stored, Weather
 from tests.simulation.world import Process, World
@@ -54,8 +55,12 @@ class Schedule:
         connection = Connection(process, self.stored, self.model, self.weather)
         return process, RetryingStore(connection, clock=process, jitter=self.random)
 
+    def new_driver(self):
+        mishaps = Mishaps(self.random, self.random.choice([0, 0.05, 0.2]))
+        return self.driver_class(*self.connect(), self.model, self.compaction, self.seen, mishaps)
+
     def start_driver(self, steps, delay):
-        driver = self.driver_class(*self.connect(), self.model, self.compaction, self.seen)
+        driver = self.new_driver()
         driver.start(lambda: driver.run(steps), delay)
 
         # Freezes at random requests seldom outlast a lease, and those that do matter most.
@@ -86,7 +91,7 @@ class Schedule:
     def resume_in_calm(self):
         """Whatever happened, a newcomer gets the lease and the newest whole moment."""
         self.weather.fault_rate = 0
-        driver = self.driver_class(*self.connect(), self.model, self.compaction, self.seen)
+        driver = self.new_driver()
         driver.process.start(driver.begin)
         self.world.run()
         require(driver.state is self.model.head, "the resume is not from the newest whole commit")
@@ -97,7 +102,8 @@ def run_schedule(seed, driver_class=Driver, trace=None):
     """Counts what happened. Raises AssertionError, with the way to replay, for a broken promise."""
     schedule = Schedule(seed, driver_class, trace)
     try:
-        schedule.run()
+        with unreliable_packing():
+            schedule.run()
     except (Violation, Exception) as error:
         raise AssertionError(
             f"Seed {seed}: {error}. Replay it with `python -m tests.simulation --replay {seed}`."

@@ -7,7 +7,12 @@ from hypothesis import strategies as st
 
 from tests.support.fakes import MemoryStore
 from tests.support.journals import LOG, advance, commit, objects, seeded, step_of, take_over
-from tune_durable.errors import LeaseLostError, TuneDurableError, UnsafePathError
+from tune_durable.errors import (
+    DamagedJournalError,
+    LeaseLostError,
+    TuneDurableError,
+    UnsafePathError,
+)
 from tune_durable.journal import frame
 from tune_durable.journal.moment import GARBAGE, Change, Edit
 from tune_durable.journal.names import BEATS, CLAIMS, COMMIT, JOURNAL, ROOT, SEGMENT, SNAPSHOT
@@ -239,15 +244,39 @@ def test_a_commit_that_storage_refused_is_sent_with_the_next(store):
     assert step_of(store, read_moment(store)) == 2
 
 
-def test_nothing_is_built_on_a_change_that_was_too_large_to_store(store, monkeypatch):
-    writer = advance(take_over(store), 2)
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_nothing_is_taken_of_a_change_that_is_too_large_to_store(store, monkeypatch, steps_before):
+    advance(take_over(store), 1)
+    writer = advance(take_over(store), steps_before)
+    size = writer.moment.file_sizes[LOG]
     with monkeypatch.context() as patch:
         patch.setattr(frame, "MAX_UNPACKED_BYTES", 1000)
         with pytest.raises(TuneDurableError, match="past the limit"):
-            writer.commit(Change({"searcher": bytes(2000)}))
-    with pytest.raises(TuneDurableError, match="past the limit"):
-        writer.commit(Change({"searcher": bytes(2001)}))
-    assert step_of(store, read_moment(store)) == 2
+            writer.commit(Change({"searcher": bytes(2000)}, {LOG: Edit(size, b"lost\n")}))
+    advance(writer, 1)
+    moment = read_moment(store)
+    assert (step_of(store, moment), list(moment.records)) == (steps_before + 2, ["step"])
+
+
+def test_a_merge_that_raises_leaves_the_older_change_as_it_was():
+    def older():
+        return Change({"a": b"1"}, {"t/a": Edit(0, b"x"), "t/b": Edit(0, b"x")})
+
+    change = older()
+    with pytest.raises(DamagedJournalError, match="gap"):
+        change.merge(Change({"a": b"2"}, {"t/a": Edit(1, b"y"), "t/b": Edit(5, b"y")}, {"t/a"}))
+    assert change == older()
+
+
+def test_a_journal_of_format_1_is_continued_in_format_2(store, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(frame, "FORMAT_VERSION", 1)
+        advance(take_over(store, most_commits=2), 6)
+    advance(take_over(store), 2)
+    moment = read_moment(store)
+    needed = [*moment.chain, *(segment.name for segment in moment.segments)]
+    assert {int.from_bytes(store.files[name.path][8:12], "big") for name in needed} == {1, 2}
+    assert step_of(store, moment) == 8
 
 
 def test_a_path_that_readers_would_refuse_is_never_committed(store):

@@ -3,10 +3,12 @@ from collections import Counter
 import pytest
 
 from tests.simulation.driver import Driver
+from tests.simulation.mishaps import Mishap
 from tests.simulation.schedule import run_schedule
 from tests.simulation.store import FAULTS
 from tune_durable.journal.lease import Lease
-from tune_durable.journal.moment import GARBAGE
+from tune_durable.journal.moment import GARBAGE, Change
+from tune_durable.journal.writer import JournalWriter
 
 SCHEDULES = 2000
 SITUATIONS = (
@@ -18,6 +20,11 @@ SITUATIONS = (
     "collected",
     "mirrored",
     "reads",
+    "files removed",
+    "mishaps in a capture",
+    "mishaps in a commit",
+    "mishaps in a compaction",
+    "mishaps in sending",
 )
 
 
@@ -72,3 +79,39 @@ def test_the_simulation_goes_red_when_the_journal_is_read_before_the_claim():
 
     with pytest.raises(AssertionError, match=r"stale moment|lacks an acknowledged commit"):
         run_all(ReadsFirst)
+
+
+def test_the_simulation_goes_red_when_a_failed_round_drops_its_change():
+    class Drops(Driver):
+        def commit(self, change):
+            self.due = Change()
+            super().commit(change)
+
+    with pytest.raises(AssertionError, match=r"no one moment|while it was needed|leaves a gap"):
+        run_all(Drops)
+
+
+def test_the_simulation_goes_red_when_a_failed_capture_keeps_its_releases():
+    class KeepsReleases(Driver):
+        def hand_over(self, state, change):
+            self.due.records |= {key: b"" for key in change.records if key.startswith(GARBAGE)}
+            super().hand_over(state, change)
+
+    with pytest.raises(AssertionError, match="deleted while it was needed"):
+        run_all(KeepsReleases)
+
+
+def test_the_simulation_goes_red_when_the_writer_keeps_part_of_a_failed_change():
+    class KeepsPart(JournalWriter):
+        def stage(self, change):
+            try:
+                super().stage(change)
+            except Mishap:
+                self.moment.apply(change)
+                raise
+
+    class Careless(Driver):
+        writer_class = KeepsPart
+
+    with pytest.raises(AssertionError, match=r"no one moment|is damaged|leaves a gap"):
+        run_all(Careless)

@@ -4,7 +4,7 @@ A moment is a set of named records and a set of files. The journal gives meaning
 except that a record `garbage/<folder>` asks for that folder to be deleted.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -25,17 +25,23 @@ class Edit(NamedTuple):
         return self.offset + len(self.data)
 
 
-def merge_edits(older: dict[str, Edit], newer: Mapping[str, Edit]) -> None:
-    """Folds `newer` into `older`."""
+def merge_edits(
+    older: dict[str, Edit], newer: Mapping[str, Edit], removed: Collection[str] = ()
+) -> None:
+    """Drops the `removed` files from `older`, and folds `newer` into it: wholly, or not at all."""
+    merged = {}
     for path, edit in newer.items():
-        before = older.get(path)
+        before = None if path in removed else older.get(path)
         if before is None or edit.offset <= before.offset:
-            older[path] = edit
+            merged[path] = edit
         elif edit.offset > before.end:
             raise DamagedJournalError(f"it leaves a gap in {path!r}")
         else:
             kept = before.data[: edit.offset - before.offset]
-            older[path] = Edit(before.offset, kept + edit.data)
+            merged[path] = Edit(before.offset, kept + edit.data)
+    for path in removed:
+        older.pop(path, None)
+    older.update(merged)
 
 
 @dataclass
@@ -50,11 +56,10 @@ class Change:
         return bool(self.records or self.edits or self.removed_files)
 
     def merge(self, newer: "Change") -> None:
+        """If it raises, this change is as it was."""
+        merge_edits(self.edits, newer.edits, newer.removed_files)
         self.records.update(newer.records)
         self.removed_files |= newer.removed_files
-        for path in newer.removed_files:
-            self.edits.pop(path, None)
-        merge_edits(self.edits, newer.edits)
 
 
 class Segment(NamedTuple):
@@ -85,20 +90,24 @@ class Moment:
     def head(self) -> ObjectName:
         return self.chain[-1]
 
-    def apply(self, change: Change) -> None:
+    def check(self, change: Change) -> None:
+        """Raises if `change` does not fit this moment."""
         for path, edit in change.edits.items():
             if edit.offset > (0 if path in change.removed_files else self.file_sizes.get(path, 0)):
                 raise DamagedJournalError(f"it leaves a gap in {path!r}")
+
+    def apply(self, change: Change) -> None:
+        """If it raises, this moment is as it was."""
+        self.check(change)
+        merge_edits(self.recent_edits, change.edits, change.removed_files)
         for path in change.removed_files:
             self.file_sizes.pop(path, None)
-            self.recent_edits.pop(path, None)
         for key, value in change.records.items():
             if value is None:
                 self.records.pop(key, None)
             else:
                 self.records[key] = value
         self.file_sizes.update((path, edit.end) for path, edit in change.edits.items())
-        merge_edits(self.recent_edits, change.edits)
 
     def under(self, prefix: str) -> dict[str, bytes]:
         """The records whose keys start with `prefix`, by the rest of the key."""

@@ -10,6 +10,8 @@ The protocol:
 4. Deletes do. What to delete is decided from acknowledged commits, *then* the claims are listed,
    *then* it is deleted. A successor who claims after that listing reads those commits, and so
    never wants what goes.
+5. Every step is all or nothing. Its objects are encoded aside, and only then does the writer's
+   own state move, so a step that raises can simply be taken again.
 """
 
 import threading
@@ -66,7 +68,6 @@ class JournalWriter:
         self._last: ObjectName | None = None
         self._acknowledged = -1
         self._segment_count = self._settled_segments = 0
-        self._encoding_error: BaseException | None = None
         self._snapshot_bytes = self._commit_bytes = 0
         # Segments that the chain uses, and the same for the chain before it, which is kept too.
         self._used = {segment.name for segment in self.moment.segments}
@@ -82,23 +83,26 @@ class JournalWriter:
         self.send()
 
     def stage(self, change: Change) -> None:
-        """Encodes the next commit, without a request to storage."""
+        """Encodes the next commit, without a request to storage.
+
+        If it raises, nothing of `change` was taken, and it may be staged again. Once it has
+        returned, `send` owes the change to storage, however often that fails.
+        """
         for path in [*change.edits, *change.removed_files]:
             check_path(path)  # Readers would refuse the whole journal.
-        with self._encoding():
+        with self._state:
             removals = dict.fromkeys(GARBAGE + folder for folder in self._collected)
             change = replace(change, records={**removals, **change.records})
-            self._collected = []
             if self._last is None:
-                parent = self.moment.head if self.moment.chain else None
-                self.moment.apply(change)
-                self._last = self._name(0, SNAPSHOT)
-                self._stage_snapshot(parent)
+                first = self.moment.copy()
+                first.apply(change)
+                self._stage_snapshot(first, self._name(0, SNAPSHOT))
             else:
                 self._stage_commit(change, self._last)
+            self._collected = []
             for key, value in change.records.items():
                 if key.startswith(GARBAGE) and value is not None:
-                    self._garbage_since[key.removeprefix(GARBAGE)] = self._last.sequence
+                    self._garbage_since[key.removeprefix(GARBAGE)] = self.moment.head.sequence
                 elif key.startswith(GARBAGE):
                     self._garbage_since.pop(key.removeprefix(GARBAGE), None)
 
@@ -127,16 +131,16 @@ class JournalWriter:
             except VanishedError:
                 self._lease.check()  # If a successor has pruned them, that is the news.
                 raise
-            with self._encoding():
-                self.moment.segments = merged
-                self._stage_snapshot(self.moment.head)
+            with self._state:
+                name = self.moment.head._replace(kind=SNAPSHOT)
+                self._stage_snapshot(replace(self.moment, segments=merged), name)
             self.send()
 
     def prune(self) -> None:
         """Deletes the objects that neither the last snapshot nor the one before it needs."""
         with self._state:
             oldest = self._oldest_kept
-            if not (self._must_prune and oldest) or self.unsent or self._encoding_error:
+            if not (self._must_prune and oldest) or self.unsent:
                 return
             if any(held < oldest for held in self._holds):
                 return
@@ -186,8 +190,6 @@ class JournalWriter:
         with self._state:
             if not self._state.wait_for(lambda: self._last and not self.unsent, timeout):
                 raise StorageError(f"{self.store.label} has not acknowledged the last commit.")
-            if self._encoding_error:
-                raise self._encoding_error
             moment = self.moment.copy()
             self._holds.append(moment.head)
         try:
@@ -196,61 +198,57 @@ class JournalWriter:
             with self._state:
                 self._holds.remove(moment.head)
 
-    @contextmanager
-    def _encoding(self) -> Iterator[None]:
-        """A failure leaves `moment` ahead of the journal, so nothing more may be built on it."""
-        with self._state:
-            if self._encoding_error:
-                raise self._encoding_error
-            try:
-                yield
-            except BaseException as error:
-                self._encoding_error = error
-                raise
-
     def _stage_commit(self, change: Change, parent: ObjectName) -> None:
-        name = self._name(parent.sequence + 1, COMMIT)
+        moment, name = self.moment, self._name(parent.sequence + 1, COMMIT)
+        moment.check(change)
         item = codec.JournalObject(
             name, parent, self._clock.wall(), replace(change, records=dict(change.records))
         )
-        item.patch_against(self.moment.records)
-        self.moment.apply(change)
-        if _size(self.moment.recent_edits) > self._compaction.segment_bytes:
-            item.segments = self._spill()
+        item.patch_against(moment.records)
+        encoded: list[tuple[ObjectName, bytes]] = []
+        if _size(moment.recent_edits) + _size(change.edits) > self._compaction.segment_bytes:
+            edits = dict(moment.recent_edits)
+            merge_edits(edits, change.edits, change.removed_files)
+            item.segments, encoded = self._spill(moment.segments, edits)
             item.file_sizes = {path: edit.end for path, edit in change.edits.items()}
             item.change.edits = {}
-        self._commit_bytes += self._queue(item)
-        self.moment.chain.append(name)
+        data = codec.encode(item)
+
+        moment.apply(change)
+        self._take(item, [*encoded, (name, data)])
+        self._commit_bytes += len(data)
         self._last = name
 
-    def _stage_snapshot(self, parent: ObjectName | None) -> None:
-        assert self._last is not None
-        self._oldest_kept = self.moment.chain[0] if self.moment.chain else None
-        self._used_before, self._used, self._must_prune = self._used, set(), True
-        name = self._last._replace(kind=SNAPSHOT)
-        item = codec.JournalObject(
-            name, parent, self._clock.wall(), Change({**self.moment.records})
-        )
-        item.segments, item.file_sizes = self._spill(), self.moment.file_sizes
-        self._snapshot_bytes, self._commit_bytes = self._queue(item), 0
-        self.moment.chain = [name]
-        self._settled_segments = self._segment_count
-
-    def _queue(self, item: codec.JournalObject) -> int:
+    def _stage_snapshot(self, moment: Moment, name: ObjectName) -> None:
+        parent = moment.head if moment.chain else None
+        item = codec.JournalObject(name, parent, self._clock.wall(), Change({**moment.records}))
+        item.segments, encoded = self._spill(moment.segments, moment.recent_edits)
+        item.file_sizes = moment.file_sizes
         data = codec.encode(item)
-        self.unsent.append((item.name, data))
-        self.moment.written_at = item.written_at or self.moment.written_at
-        return len(data)
 
-    def _spill(self) -> list[Segment]:
-        """Moves the recent edits into new segments, and returns all segments."""
-        for edits in _split(self.moment.recent_edits, self._compaction.segment_bytes):
-            item = self._new_segment(edits)
-            self._queue(item)
-            self.moment.segments.append(Segment(item.name, _size(edits), 0))
-        self.moment.recent_edits = {}
-        self._used.update(segment.name for segment in self.moment.segments)
-        return self.moment.segments
+        self._oldest_kept = moment.chain[0] if moment.chain else None
+        self._used_before, self._used, self._must_prune = self._used, set(), True
+        self.moment = replace(moment, chain=[])
+        self._take(item, [*encoded, (name, data)])
+        self._snapshot_bytes, self._commit_bytes = len(data), 0
+        self._settled_segments = self._segment_count
+        self._last = self._last or name
+
+    def _take(self, item: codec.JournalObject, encoded: list[tuple[ObjectName, bytes]]) -> None:
+        self.unsent += encoded
+        self.moment.chain.append(item.name)
+        self.moment.written_at = item.written_at
+        if item.segments is not None:
+            self.moment.segments, self.moment.recent_edits = item.segments, {}
+            self._used.update(segment.name for segment in item.segments)
+
+    def _spill(
+        self, segments: list[Segment], edits: dict[str, Edit]
+    ) -> tuple[list[Segment], list[tuple[ObjectName, bytes]]]:
+        """All segments once `edits` have gone into new ones, and those new ones encoded."""
+        items = [self._new_segment(each) for each in _split(edits, self._compaction.segment_bytes)]
+        added = [Segment(item.name, _size(item.change.edits), 0) for item in items]
+        return [*segments, *added], [(item.name, codec.encode(item)) for item in items]
 
     def _merged_segments(self) -> list[Segment]:
         """Merges runs of like segments, so that a week of rows is read in few requests."""
@@ -272,7 +270,7 @@ class JournalWriter:
         return tail if are_alike and fit else []
 
     def _new_segment(self, edits: dict[str, Edit]) -> codec.JournalObject:
-        self._segment_count += 1
+        self._segment_count += 1  # Never taken back: the name may have reached storage.
         name = self._name(self._segment_count, SEGMENT)
         return codec.JournalObject(name, change=Change(edits=edits))
 
