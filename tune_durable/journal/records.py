@@ -1,6 +1,5 @@
 """The plain records of an experiment: JSON that tools read without unpickling anything."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +11,7 @@ from tune_durable.errors import DamagedJournalError, UnsafePathError
 from tune_durable.figures import PhaseFigures
 from tune_durable.journal import frame
 from tune_durable.journal.codec import expecting_shape, instant, typed
+from tune_durable.journal.dumping import dump as dump
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.names import ROOT
 from tune_durable.storage.base import check_path
@@ -33,37 +33,6 @@ PICKLE = "pickle/"
 FINISHED_STATUSES = ("TERMINATED", "ERROR")
 #: A checkpoint's folder as Tune names it, or a path inside one.
 CHECKPOINT_PATH = re.compile(r"(?P<folder>(?P<trial>[^/]+)/checkpoint_(?P<index>\d{6,}))(/|\Z)")
-_LARGEST_ARRAY = 1000
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist") and getattr(value, "size", 1) in range(_LARGEST_ARRAY):
-        return value.tolist()
-    return str(value)
-
-
-def _tamed(value: Any, levels: int) -> Any:
-    """For what JSON cannot hold: odd keys, cycles, and nesting past the limit."""
-    if not isinstance(value, Mapping | list | tuple):
-        return value
-    if not levels:
-        return "..."
-    if isinstance(value, Mapping):
-        return {str(key): _tamed(each, levels - 1) for key, each in value.items()}
-    return [_tamed(each, levels - 1) for each in value]
-
-
-_encoder = json.JSONEncoder(separators=(",", ":"), default=_plain)
-
-
-def dump(value: Any) -> bytes:
-    try:
-        text = _encoder.encode(value).encode()
-    except (TypeError, ValueError, RecursionError):
-        text = b""
-    if not text or frame.nests_too_deeply(text):
-        text = _encoder.encode(_tamed(value, levels=12)).encode()
-    return text
 
 
 def _parse(key: str, data: bytes, build: Callable[[Any], Parsed]) -> Parsed:
@@ -111,6 +80,8 @@ class CheckpointRecord:
     path: str
     metrics: dict[str, Any]
     files: dict[str, int] | None = None
+    #: By the same paths. None if they were not recorded, as in format 1.
+    checksums: dict[str, str] | None = None
 
 
 @dataclass
@@ -160,12 +131,13 @@ def _build_trial(stored: Any) -> TrialRecord:
 
 
 def _build_checkpoint(stored: Any) -> CheckpointRecord:
-    files = stored["files"]
+    files, sums = stored["files"], stored.get("checksums")
     return CheckpointRecord(
         typed(stored["trial_id"], str),
         check_checkpoint_path(typed(stored["path"], str)),
         typed(stored["metrics"], dict),
         None if files is None else {check_path(name): typed(n, int) for name, n in files.items()},
+        None if sums is None else {check_path(name): typed(s, str) for name, s in sums.items()},
     )
 
 
@@ -185,9 +157,13 @@ def read_best_checkpoint(moment: Moment) -> CheckpointRecord | None:
 def read_trials(moment: Moment) -> list[TrialRecord]:
     parsed = (_parse(TRIAL + key, data, _build_trial) for key, data in moment.under(TRIAL).items())
     trials = {trial.id: trial for trial in parsed}
+    # A folder that was registered twice counts once, where it was registered last.
+    last: dict[tuple[str, str], CheckpointRecord] = {}
     for checkpoint in read_checkpoints(moment).values():
+        last.pop((checkpoint.trial_id, checkpoint.path), None)
+        last[checkpoint.trial_id, checkpoint.path] = checkpoint
+    for checkpoint in last.values():
         if trial := trials.get(checkpoint.trial_id):
-            trial.checkpoints = [each for each in trial.checkpoints if each.path != checkpoint.path]
             trial.checkpoints.append(checkpoint)
     return sorted(trials.values(), key=lambda trial: trial.order)
 
