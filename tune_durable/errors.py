@@ -34,6 +34,14 @@ class DamagedJournalError(TuneDurableError):
     """Stored bytes are cut, altered, missing or past a limit."""
 
 
+class MissingJournalError(DamagedJournalError):
+    """An unfinished experiment's files are there, and its journal is not."""
+
+
+class CopyBehindError(DamagedJournalError):
+    """The journal is older than the checkpoints beside it, as in a copy made during a run."""
+
+
 class NewerFormatError(TuneDurableError):
     """A later release wrote the journal."""
 

@@ -34,7 +34,7 @@ def open_experiment(
 
 
 def require_moment(store: Store, run: int | None = None, before_damage: bool = False) -> Moment:
-    if moment := reader.read_moment(store, run, before_damage):
+    if moment := layout.stored_moment(store, None, run, before_damage):
         return moment
     if run is not None and (runs := reader.list_runs(store)):
         known = ", ".join(map(str, runs))

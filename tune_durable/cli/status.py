@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any
 
 from rich.console import Group
@@ -15,6 +16,7 @@ from tune_durable.cli import output
 from tune_durable.errors import DamagedJournalError, NewerFormatError, StorageError
 from tune_durable.experiment import Experiment, require_moment
 from tune_durable.journal import layout, records
+from tune_durable.journal.behind import copy_behind, folders_to_list
 from tune_durable.journal.holder import THIS_MACHINE
 from tune_durable.journal.lease import Claim
 from tune_durable.storage.base import Store
@@ -157,6 +159,13 @@ def _notices(store: Store, experiment: Experiment, is_newest: bool) -> Iterator[
             f"Plain Ray has continued this experiment since ({state}), and its work is not shown "
             "here. A resume with tune_durable adopts it."
         )
+    elif is_newest:
+        folders = folders_to_list(experiment.trials)
+        listings = parallel_map(lambda folder: store.list(folder, recursive=True), folders)
+        behind = copy_behind(experiment.trials, chain.from_iterable(listings), store.label)
+        # A live driver deletes a checkpoint only after a later commit.
+        if behind and require_moment(store).head == experiment.moment.head:
+            yield str(behind)
     if experiment.moment.dropped:
         yield "Part of the journal is damaged and was passed over. Run `tune-durable verify`."
 

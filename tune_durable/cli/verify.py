@@ -13,6 +13,7 @@ from tune_durable.cli import output
 from tune_durable.errors import DamagedJournalError, NewerFormatError, UnsafePathError
 from tune_durable.experiment import require_moment
 from tune_durable.journal import codec, layout, reader, records
+from tune_durable.journal.behind import copy_behind
 from tune_durable.journal.moment import GARBAGE, Moment
 from tune_durable.journal.names import JOURNAL, SEGMENT, ObjectName
 from tune_durable.storage.base import Entry, Store
@@ -111,11 +112,14 @@ class _Check:
         lost = list(self._checkpoint_findings(listing))
         stale = list(self._view_findings(listing, files, finished))
         leftovers = [] if plain_state else self._leftovers(listing, other_runs)
+        behind = None
         if lost or stale or leftovers or moment.dropped:
             later = _read(store, report.run)
             needed, known = _needed(later), _known(later)
             lost = [each for each in lost if each.path in needed]
             leftovers = [path for path in leftovers if path not in known]
+            if later.head == moment.head and not plain_state:
+                behind = copy_behind(records.read_trials(moment), listing, store.label)
             finished = finished and later.head == moment.head
             report.damage += [
                 Finding("journal", name.path, problem)
@@ -131,9 +135,13 @@ class _Check:
         (report.notes if plain_state else report.damage).extend(lost)
         must_match = finished and not (plain_state or superseded)
         (report.damage if must_match else report.notes).extend(stale)
+        if behind:
+            leftovers = []  # They are the trials' only checkpoints.
         report.notes += [Finding("leftover", path, "no commit refers to it") for path in leftovers]
         if plain_state:
             report.advice.append(f"Plain Ray has written here since this run ({plain_state}).")
+        elif behind:
+            report.advice.append(str(behind))
         elif lost:
             report.advice.append("Restore the damaged checkpoints from a copy or a mirror.")
         if stale and not plain_state:

@@ -4,24 +4,30 @@ import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from tune_durable.errors import NoExperimentError
+from tune_durable.errors import DamagedJournalError, MissingJournalError, NoExperimentError
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.names import ROOT
-from tune_durable.journal.records import read_run
+from tune_durable.journal.reader import read_moment
+from tune_durable.journal.records import CHECKPOINT_PATH, read_run
 from tune_durable.storage.base import Entry, Store
 from tune_durable.threads import parallel_map
 
 TUNER_FILE = "tuner.pkl"
 RESULT_FILE = "result.json"
+PARAMS_FILE = "params.json"
 PROGRESS_FILE = "progress.csv"
 EVENTS_PREFIX = "events.out.tfevents."
 SET_ASIDE_FILE = "set_aside.jsonl"
+#: How our state file begins until its run has finished or is exported. Ray ignores the key.
+UNFINISHED_STATE = b'{"tune_durable": {"unfinished": true}, '
 
 _STATE_FILE = re.compile(r"experiment_state-(.*)\.json")
 _OUR_MARK = "_durable"
 # What Tune itself would name a state file; a sync tool's "(conflicted copy)" is no such thing.
 _PLAIN_STATE_FILE = re.compile(r"experiment_state-[\d_-]+\.json")
 _MOST_CHILDREN_SEARCHED = 50
+# An unfinished run's `tuner.pkl` names this function before anything else.
+_OUR_LOADER = re.compile(rb".{0,16}tune_durable\.tune\.tuner.{0,4}load_tuner", re.DOTALL)
 
 
 def state_file(session: str) -> str:
@@ -63,9 +69,79 @@ def holds_experiment(entries: Sequence[Entry]) -> bool:
     )
 
 
-def no_experiment(store: Store) -> NoExperimentError:
+def stored_moment(
+    store: Store,
+    entries: Sequence[Entry] | None = None,
+    run: int | None = None,
+    before_damage: bool = False,
+) -> Moment | None:
+    """As `read_moment`, but None only if no journal has been lost. `entries`: the top folder."""
+    try:
+        moment = read_moment(store, run, before_damage)
+    except DamagedJournalError as damage:
+        is_lost = run is None and not _has_whole_moment(store)
+        if is_lost and (missing := missing_journal(store, entries)):
+            raise missing from damage
+        raise
+    if not moment and run is None and (missing := missing_journal(store, entries)):
+        # A driver that was just starting may have written both since we looked.
+        moment = read_moment(store, run, before_damage)
+        if not moment:
+            raise missing
+    return moment
+
+
+def _has_whole_moment(store: Store) -> bool:
+    try:
+        return read_moment(store, before_damage=True) is not None
+    except DamagedJournalError:
+        return False
+
+
+def missing_journal(
+    store: Store, entries: Sequence[Entry] | None = None
+) -> MissingJournalError | None:
+    """For a place where no moment can be read: the error, given proof that there was one."""
+    entries = store.list() if entries is None else entries
+    if not _was_unfinished(store, entries):
+        return None
+    return MissingJournalError(
+        f"The journal of {store.label} is missing: the experiment is unfinished, and {ROOT}/ is "
+        "absent, empty or wholly damaged. Nothing has been changed. Copy that folder from the "
+        "original or a mirror. If it is lost, each trial's result.json and checkpoints are "
+        "ordinary files that you can still read; start a new search under another name."
+    )
+
+
+def _was_unfinished(store: Store, entries: Sequence[Entry]) -> bool:
+    """A driver commits before it writes a state file or starts a trial."""
+    names, states = {entry.name for entry in entries}, state_files(entries)
+    is_ours = bool(states) and _OUR_MARK in states[-1]
+    if TUNER_FILE in names and _OUR_LOADER.match(store.get(TUNER_FILE)):
+        return is_ours or _has_trials(store, entries)
+    if not states:
+        return ROOT in names and _has_trials(store, entries)
+    return is_ours and store.get(states[-1]).startswith(UNFINISHED_STATE)
+
+
+def _has_trials(store: Store, entries: Sequence[Entry]) -> bool:
+    return any(
+        entry.name in (RESULT_FILE, PARAMS_FILE) or CHECKPOINT_PATH.match(entry.path)
+        for listing in _children(store, entries).values()
+        for entry in listing
+    )
+
+
+def _children(store: Store, entries: Sequence[Entry]) -> dict[str, Sequence[Entry]]:
+    folders = sorted(each.path for each in entries if each.is_folder)[:_MOST_CHILDREN_SEARCHED]
+    return dict(zip(folders, parallel_map(store.list, folders), strict=True))
+
+
+def no_experiment(store: Store) -> NoExperimentError | MissingJournalError:
     """An error that says what lies there instead."""
     entries = store.list()
+    if missing := missing_journal(store, entries):
+        return missing
     names = {entry.name for entry in entries}
     if not entries:
         store.check_root()
@@ -85,8 +161,7 @@ def no_experiment(store: Store) -> NoExperimentError:
     elif RESULT_FILE in names:
         found = "It is a trial's folder: give the folder above it."
     else:
-        folders = sorted(each.path for each in entries if each.is_folder)[:_MOST_CHILDREN_SEARCHED]
-        listings = zip(folders, parallel_map(store.list, folders), strict=True)
+        listings = _children(store, entries).items()
         inside = [repr(folder) for folder, listing in listings if holds_experiment(listing)]
         found = (
             f"It is the folder above {', '.join(inside[:5])}: add the experiment's name to it."
