@@ -46,19 +46,19 @@ class Experiment:
     """One consistent moment of an experiment. `refresh` moves on to the newest."""
 
     def __init__(self, store: Store, run: int | None = None) -> None:
-        self._store = store
+        self.store = store
         self._wanted_run = run
         self.refresh()
 
     def refresh(self) -> None:
-        moment = require_moment(self._store, self._wanted_run)
+        moment = require_moment(self.store, self._wanted_run)
         record, trials = records.read_run(moment), records.read_trials(moment)
         #: The journal's own form of all that follows, for tools.
         self.moment = moment
         #: Tells this run from all others. It stays the same through resumes and moves.
         self.id: str = record.id
         #: Where it lies, without credentials.
-        self.path: str = self._store.label
+        self.path: str = self.store.label
         self.run: int = self.moment.head.run
         self.finished: bool = record.finished
         self.metric: str | None = record.metric
@@ -75,7 +75,7 @@ class Experiment:
     @property
     def runs(self) -> list[int]:
         """The numbers of all runs under this name."""
-        return reader.list_runs(self._store)
+        return reader.list_runs(self.store)
 
     @property
     def figures(self) -> dict[str, PhaseFigures]:
@@ -119,7 +119,7 @@ class Experiment:
     def download(self, checkpoint: CheckpointRecord, folder: Place) -> Path:
         """Copies a checkpoint's files into a local `folder`, and returns that."""
         target = Path(folder).expanduser()
-        download_folder(self._store, checkpoint.path, target, expected=checkpoint.files)
+        download_folder(self.store, checkpoint.path, target, expected=checkpoint.files)
         return target
 
     def results(self, trial_id: str | None = None) -> "pandas.DataFrame":
@@ -162,7 +162,7 @@ class Experiment:
         while True:
             wanted = paths()
             try:
-                files = reader.read_files(self._store, self.moment, set(wanted).__contains__)
+                files = reader.read_files(self.store, self.moment, set(wanted).__contains__)
                 return {path: files[path] for path in wanted if path in files}
             except reader.VanishedError:
                 # A live writer has compacted this moment away.

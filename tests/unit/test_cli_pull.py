@@ -4,8 +4,9 @@ import threading
 import pytest
 
 from tests.support.stored import StoredRun, command, files_in, small_search, weights
-from tune_durable.cli.destination import MANIFEST
-from tune_durable.cli.progress import DownloadBar
+from tune_durable.cli.progress import Bar
+from tune_durable.commands.destination import MANIFEST
+from tune_durable.commands.progress import Tally
 from tune_durable.errors import StorageError
 from tune_durable.journal import records
 from tune_durable.storage.local_files import TEMPORARY_PREFIX
@@ -218,8 +219,8 @@ def test_pull_from_s3_keeps_empty_files_and_folders(bucket, dest):
 
 
 def test_the_bar_moves_during_one_large_file(tmp_path):
-    bar = DownloadBar(100)
-    bar.begin(tmp_path / "part")
-    (tmp_path / "part").write_bytes(b"x" * 40)
-    bar.get_renderable()
+    bar = Bar(tally := Tally(100))
+    with tally.growing(tmp_path / "part", 100):
+        (tmp_path / "part").write_bytes(b"x" * 40)
+        bar.get_renderable()
     assert bar.tasks[0].completed == 40

@@ -8,7 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
-from tune_durable.cli import doctor, output, pull, status, verify
+from tune_durable.cli import doctor, output, progress, status, verify
+from tune_durable.cli.pull import show as show_pulled
+from tune_durable.commands.pull import Choice, local_folder, pull
+from tune_durable.commands.status import Status, read_status
+from tune_durable.commands.verify import verify as verify_store
 from tune_durable.errors import DamagedJournalError, OptionError, TuneDurableError
 from tune_durable.experiment import Experiment
 from tune_durable.storage.location import Location, locate
@@ -106,13 +110,13 @@ def _status(
     """Show who is writing, the trials by state, and the best one."""
     if not 0 < interval <= 86400:
         raise OptionError(f"--interval must be above 0 and at most 86400 seconds, not {interval}.")
-    store = _folder(source, endpoint_url).open()
+    experiment = Experiment(_folder(source, endpoint_url).open(), run)
 
-    def read() -> status.Status:
-        return status.read_status(store, run, metric, mode.value if mode else None)
+    def read() -> Status:
+        return read_status(experiment, metric, mode.value if mode else None)
 
     if watch:
-        status.watch(read, interval, as_json)
+        status.watch(experiment, read, interval, as_json)
     else:
         status.show(read(), as_json)
 
@@ -122,7 +126,7 @@ def _verify(
     source: Source, as_json: AsJson = False, run: Run = None, endpoint_url: Endpoint = None
 ) -> None:
     """Check the journal, the checkpoints and Tune's usual files."""
-    report = verify.verify(_folder(source, endpoint_url).open(), run)
+    report = verify_store(_folder(source, endpoint_url).open(), run)
     verify.show(report, as_json)
     raise typer.Exit(UNSOUND if report.damage else 0)
 
@@ -156,12 +160,11 @@ def _pull(
         raise OptionError(
             "--all takes every checkpoint: drop --best, --trial, --metric and --mode."
         )
-    choice = pull.Choice(everything, trial, ranked, metric, mode.value if mode else None)
+    choice = Choice(everything, trial, ranked, metric, mode.value if mode else None)
     location = _folder(source, endpoint_url)
-    folder = pull.local_folder(destination, location)
-    store = location.open()
-    summary = pull.pull(store, Experiment(store, run), choice, folder, replace)
-    output.show(*map(output.line, summary))
+    folder = local_folder(destination, location)
+    pulled = pull(Experiment(location.open(), run), folder, choice, replace, progress.bar)
+    show_pulled(pulled, folder, everything)
 
 
 @app.command("doctor")

@@ -1,23 +1,19 @@
-"""The progress bar of a download."""
+"""The progress bar of long work."""
 
 import sys
-import threading
 from collections.abc import Iterable
-from pathlib import Path
+from contextlib import AbstractContextManager, nullcontext
 
 from rich import progress
 from rich.console import RenderableType
 
 from tune_durable.cli import output
+from tune_durable.commands.progress import Tally
 
 
-class DownloadBar(progress.Progress):
-    """Counts the bytes of unfinished files too, so that it moves during one huge file."""
-
-    def __init__(self, total: int) -> None:
-        self._counting = threading.Lock()
-        self._growing: set[Path] = set()
-        self._done = 0
+class Bar(progress.Progress):
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
         super().__init__(
             progress.BarColumn(),
             progress.DownloadColumn(binary_units=True),
@@ -25,27 +21,13 @@ class DownloadBar(progress.Progress):
             progress.TimeRemainingColumn(),
             console=output.console(sys.stderr),
         )
-        self.add_task("", total=total)
-
-    def begin(self, temporary: Path) -> None:
-        with self._counting:
-            self._growing.add(temporary)
-
-    def end(self, temporary: Path, size: int) -> None:
-        with self._counting:
-            self._growing.discard(temporary)
-            self._done += size
+        self.add_task("", total=tally.total)
 
     def get_renderables(self) -> Iterable[RenderableType]:
-        with self._counting:
-            arrived = self._done + sum(map(_size_so_far, self._growing))
         for task in self.task_ids:
-            self.update(task, completed=arrived)
+            self.update(task, completed=self._tally.done)
         return super().get_renderables()
 
 
-def _size_so_far(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except FileNotFoundError:
-        return 0
+def bar(tally: Tally) -> AbstractContextManager[object]:
+    return Bar(tally) if sys.stderr.isatty() else nullcontext()

@@ -7,7 +7,7 @@ atomically. A file that is both in the manifest and in the folder is therefore w
 
 import contextlib
 import json
-import os
+import stat
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -30,7 +30,7 @@ class Destination:
         self._is_nested = False
         try:
             with contextlib.suppress(FileNotFoundError), expecting_shape():
-                stored = parse_json((folder / MANIFEST).read_bytes())
+                stored = parse_json(local_files.read_scratch_file(folder / MANIFEST))
                 self._is_nested = typed(stored["nested"], bool)
                 self._origins = {
                     check_local_path(k): typed(v, str) for k, v in stored["files"].items()
@@ -76,17 +76,16 @@ class Destination:
             self._origins.pop(path, None)
         # Deepest first; the folder itself, ".", has no name.
         for inside in sorted({up for path in paths for up in Path(path).parents}, reverse=True):
-            emptied = self.folder / inside
-            if inside.name and emptied.is_dir() and not any(emptied.iterdir()):
-                emptied.rmdir()
+            if inside.name:
+                local_files.remove_folder_if_empty(self.folder / inside)
         self._save()
 
     def is_complete(self, path: str, size: int) -> bool:
-        target = self.folder / path
-        return target.is_file() and target.stat().st_size == size
+        found = local_files.stat(self.folder / path)
+        return found is not None and stat.S_ISREG(found.st_mode) and found.st_size == size
 
     def _has(self, path: str) -> bool:
-        return os.path.lexists(self.folder / path)
+        return local_files.exists(self.folder / path, follow_links=False)
 
     def _remove_temporary_files(self, paths: Iterable[str]) -> None:
         """Those that an interrupted pull left beside `paths`."""

@@ -1,0 +1,197 @@
+"""`pull`: checkpoints to a local folder, many files at once, continuing where it stopped."""
+
+import stat
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from tune_durable.commands.destination import MANIFEST, Destination
+from tune_durable.commands.progress import Tally, Watch
+from tune_durable.errors import OptionError, StorageError
+from tune_durable.experiment import Experiment
+from tune_durable.journal import records
+from tune_durable.journal.records import CheckpointRecord
+from tune_durable.storage import local_files
+from tune_durable.storage.base import Entry, Store, join
+from tune_durable.storage.location import Location, locate
+from tune_durable.storage.names import inside
+from tune_durable.threads import parallel_map
+from tune_durable.transfer import folders
+
+_MOST_ATTEMPTS = 5
+_MOST_METRICS_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Choice:
+    """With nothing set, the experiment's best checkpoint."""
+
+    everything: bool = False
+    trial: str | None = None
+    #: With `trial`: its best checkpoint, not its latest.
+    ranked: bool = False
+    metric: str | None = None
+    mode: str | None = None
+
+
+@dataclass
+class Pulled:
+    checkpoints: list[CheckpointRecord]
+    #: The metric that it was chosen by, if any.
+    metric: str | None
+    fetched_files: int = 0
+    fetched_bytes: int = 0
+    files_already_there: int = 0
+    #: Chosen too, but not whole in storage: a live experiment has let go of them meanwhile.
+    gone: set[str] = field(default_factory=set)
+
+
+class _File(NamedTuple):
+    checkpoint: str
+    #: Relative to the experiment, and to the destination.
+    source: str
+    target: str
+    size: int
+
+
+def local_folder(text: str, source: Location) -> Path:
+    scheme, is_uri, _ = text.strip().partition("://")
+    if is_uri and scheme.lower() != "file":
+        raise OptionError("DEST must be a local folder. To copy to a bucket, use `export`.")
+    folder = Path(locate(text).path)
+    if (found := local_files.stat(folder)) and not stat.S_ISDIR(found.st_mode):
+        raise OptionError(f"{folder} is a file. Give a folder as DEST.")
+    is_local = source.filesystem.type_name == "local"
+    if is_local and folder.resolve().is_relative_to(Path(source.path).resolve()):
+        raise OptionError(f"{folder} lies inside the experiment. Choose a folder outside it.")
+    return folder
+
+
+def pull(
+    experiment: Experiment,
+    folder: Path,
+    choice: Choice,
+    replace: bool = False,
+    watch: Watch = nullcontext,
+) -> Pulled:
+    destination = Destination(folder)
+    for _ in range(_MOST_ATTEMPTS):
+        pulled = _choose(experiment, choice)
+        _copy(experiment, pulled, destination, choice.everything, replace, watch)
+        if not pulled.gone:
+            return pulled
+        pulled.checkpoints = [each for each in pulled.checkpoints if each.path not in pulled.gone]
+        experiment.refresh()
+        needed = records.referenced_checkpoints(experiment.moment, experiment.trials)
+        if lost := pulled.gone & needed:
+            others = " All whole checkpoints were pulled." if pulled.checkpoints else ""
+            raise StorageError(
+                f"{join(experiment.path, min(lost))} is missing or incomplete. "
+                f"Run `tune-durable verify` for the details.{others}"
+            )
+        if pulled.checkpoints:
+            return pulled
+    raise StorageError(
+        "The experiment replaces its checkpoints faster than they download. "
+        "Raise `num_to_keep`, or pull once it has finished."
+    )
+
+
+def _choose(experiment: Experiment, choice: Choice) -> Pulled:
+    kept = {each.path: each for trial in experiment.trials for each in trial.checkpoints}
+    candidates, owner = list(kept.values()), experiment.path
+    if choice.trial is not None:
+        trial = experiment.trial(choice.trial)
+        candidates, owner = trial.checkpoints, f"Trial {trial.id}"
+        latest = trial.latest_checkpoint or (candidates[-1].path if candidates else None)
+        if latest and not choice.ranked:
+            # Under PBT it can be borrowed from a trial that has let go of it.
+            return Pulled([kept.get(latest) or CheckpointRecord(trial.id, latest, {})], None)
+    if not candidates:
+        raise OptionError(f"{owner} has no checkpoint. Report one with `tune.report(checkpoint=)`.")
+    if choice.everything:
+        return Pulled(candidates, None)
+    if not ((choice.metric or experiment.metric) and (choice.mode or experiment.mode)):
+        raise OptionError(
+            "The experiment does not say what is best. Give --metric and --mode, --trial, or --all."
+        )
+    metric, mode = experiment.goal(choice.metric, choice.mode)
+    if not (best := records.best_of(candidates, lambda each: each.metrics, metric, mode)):
+        names = ", ".join(list(candidates[-1].metrics)[:_MOST_METRICS_NAMED]) or "none"
+        raise OptionError(f"No checkpoint has a finite {metric!r}. Their metrics include: {names}.")
+    return Pulled([best], metric)
+
+
+def _copy(
+    experiment: Experiment,
+    pulled: Pulled,
+    destination: Destination,
+    nested: bool,
+    replace: bool,
+    watch: Watch,
+) -> None:
+    """Fetches the checkpoints of `pulled`, and fills in the rest of it."""
+    store, chosen, gone = experiment.store, pulled.checkpoints, pulled.gone
+    listings = parallel_map(lambda each: folders.list_inside(store, each.path), chosen)
+    files: list[_File] = []
+    empty: list[str] = []
+    for checkpoint, entries in zip(chosen, listings, strict=True):
+        if not _is_whole(checkpoint, entries):
+            gone.add(checkpoint.path)
+            continue
+        base = checkpoint.path if nested else ""
+        empty += [
+            join(base, path) for path in (folders.empty_folders(entries) if entries else [""])
+        ]
+        files += [
+            _File(checkpoint.path, join(checkpoint.path, e.path), join(base, e.path), e.size)
+            for e in entries
+            # A pulled folder that was used as a checkpoint brings its manifest along.
+            if not e.is_folder and e.path != MANIFEST
+        ]
+    if len(gone) == len(chosen):
+        return
+    # A checkpoint's name is never used twice in a run, so this says what a file holds.
+    origins = {file.target: f"{experiment.id}:{file.source}" for file in files}
+    destination.claim(origins, nested, replace)
+    for path in empty:
+        local_files.make_folder(inside(destination.folder, path) if path else destination.folder)
+    wanted = [
+        file
+        for file in files
+        if not destination.is_complete(file.target, file.size)
+        or file.source == join(file.checkpoint, folders.CHECKPOINT_METADATA)
+    ]
+    gone |= _download(store, wanted, destination.folder, watch)
+    destination.discard(file.target for file in files if file.checkpoint in gone)
+    fetched = [file.size for file in wanted if file.checkpoint not in gone]
+    pulled.fetched_files, pulled.fetched_bytes = len(fetched), sum(fetched)
+    pulled.files_already_there = sum(file.checkpoint not in gone for file in files) - len(fetched)
+
+
+def _is_whole(checkpoint: CheckpointRecord, entries: Sequence[Entry]) -> bool:
+    if checkpoint.files is None:
+        return bool(entries)
+    return not folders.missing_files(entries, checkpoint.files)
+
+
+def _download(store: Store, files: Sequence[_File], folder: Path, watch: Watch) -> set[str]:
+    """Returns the checkpoints that were deleted meanwhile."""
+    gone: set[str] = set()
+    tally = Tally(sum(file.size for file in files))
+
+    def fetch(file: _File) -> None:
+        try:
+            with (
+                local_files.replacing(folder / file.target) as part,
+                tally.growing(part, file.size),
+            ):
+                store.download(file.source, part)
+        except FileNotFoundError:
+            gone.add(file.checkpoint)
+
+    with watch(tally):
+        parallel_map(fetch, files)
+    return gone

@@ -1,0 +1,271 @@
+"""`verify`: whether storage holds all that the journal says it does.
+
+It takes no lease. The journal is read, storage is listed once, and if anything looks wrong the
+journal is read again: only what both moments need can have been lost, and not merely released.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tune_durable.errors import DamagedJournalError, NewerFormatError, UnsafePathError
+from tune_durable.experiment import require_moment
+from tune_durable.journal import codec, layout, reader, records
+from tune_durable.journal.behind import copy_behind
+from tune_durable.journal.moment import GARBAGE, Moment
+from tune_durable.journal.names import JOURNAL, SEGMENT, ObjectName
+from tune_durable.storage.base import Entry, Store
+from tune_durable.threads import parallel_map
+from tune_durable.transfer.folders import missing_files
+
+_MOST_ATTEMPTS = 20
+#: Only a run that a Tuner started has this record, and a `tuner.pkl`; `tune.run` has neither.
+_TUNER = f"{records.PICKLE}tuner"
+_MISSING = "it is missing"
+_REBUILD = "A resume or `tune-durable export` rebuilds Tune's usual files from the journal."
+
+
+@dataclass(frozen=True)
+class Finding:
+    #: "journal", "checkpoint", "view" or "leftover".
+    part: str
+    #: Relative to the experiment.
+    path: str
+    problem: str
+
+
+@dataclass
+class Report:
+    """With `ok`, its fields are the keys of `verify --json`."""
+
+    path: str
+    run: int | None = None
+    journal_objects: int = 0
+    checkpoints: int = 0
+    view_files: int = 0
+    damage: list[Finding] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+
+
+def verify(store: Store, run: int | None = None) -> Report:
+    attempts = 0
+    while True:
+        report = Report(store.label, run)
+        try:
+            _Check(store, report).run()
+        except (DamagedJournalError, UnsafePathError) as error:
+            if (
+                isinstance(error, reader.VanishedError)
+                and (attempts := attempts + 1) < _MOST_ATTEMPTS
+            ):
+                continue  # A live writer has compacted that moment away.
+            report.damage.append(Finding("journal", JOURNAL, str(error)))
+        return report
+
+
+def _read(store: Store, run: int | None) -> Moment:
+    return require_moment(store, run, before_damage=True)
+
+
+def _needed(moment: Moment) -> set[str]:
+    return records.referenced_checkpoints(moment, records.read_trials(moment))
+
+
+def _known(moment: Moment) -> set[str]:
+    return {*_needed(moment), *moment.under(records.RELEASED), *moment.under(GARBAGE)}
+
+
+def _trial_folders(moment: Moment) -> set[str]:
+    return {trial.folder for trial in records.read_trials(moment) if trial.folder}
+
+
+class _Check:
+    def __init__(self, store: Store, report: Report) -> None:
+        self._store, self._report = store, report
+        try:
+            self._moment = require_moment(store, report.run)
+        except DamagedJournalError as error:
+            # What lies before the damage is the way out, so that is worth checking too.
+            self._moment = _read(store, report.run)
+            report.advice.append(str(error))
+        report.run = self._moment.head.run
+
+    def run(self) -> None:
+        store, moment, report = self._store, self._moment, self._report
+        finished = records.read_run(moment).finished
+        records.read_figures(moment)
+        listing = store.list(recursive=True)
+        objects = [
+            name
+            for entry in listing
+            if (name := ObjectName.parse(entry.name)) and name.path == entry.path
+        ]
+        other_runs = {name.run for name in objects if name.kind != SEGMENT} - {moment.head.run}
+        superseded = any(number > moment.head.run for number in other_runs)
+        plain_state = layout.newer_plain_state(listing, moment)
+
+        files = self._check_journal(objects)
+        lost = list(self._checkpoint_findings(listing))
+        stale = list(self._view_findings(listing, files, finished))
+        leftovers = [] if plain_state else self._leftovers(listing, other_runs)
+        behind = None
+        if lost or stale or leftovers or moment.dropped:
+            later = _read(store, report.run)
+            needed, known = _needed(later), _known(later)
+            lost = [each for each in lost if each.path in needed]
+            leftovers = [path for path in leftovers if path not in known]
+            if later.head == moment.head and not plain_state:
+                behind = copy_behind(records.read_trials(moment), listing, store.label)
+            finished = finished and later.head == moment.head
+            report.damage += [
+                Finding("journal", name.path, problem)
+                for name, problem in moment.dropped.items()
+                if name in later.dropped
+            ]
+            if later.dropped and not report.advice:
+                report.advice.append(
+                    f"A resume continues from the last whole commit, {later.head}."
+                )
+
+        # Plain Ray deletes checkpoints and rewrites files without telling the journal.
+        (report.notes if plain_state else report.damage).extend(lost)
+        must_match = finished and not (plain_state or superseded)
+        (report.damage if must_match else report.notes).extend(stale)
+        if behind:
+            leftovers = []  # They are the trials' only checkpoints.
+        report.notes += [Finding("leftover", path, "no commit refers to it") for path in leftovers]
+        if plain_state:
+            report.advice.append(f"Plain Ray has written here since this run ({plain_state}).")
+        elif behind:
+            report.advice.append(str(behind))
+        elif lost:
+            report.advice.append("Restore the damaged checkpoints from a copy or a mirror.")
+        if stale and not plain_state:
+            lag = "" if finished else "The view may lag until the run finishes. "
+            why = "A later run has written here since. " if superseded else lag
+            report.advice.append(why + _REBUILD)
+        if leftovers:
+            report.advice.append(
+                "A leftover may be an upload in flight. Once nothing is writing, it can be deleted."
+            )
+
+    def _check_journal(self, objects: Sequence[ObjectName]) -> dict[str, bytes] | None:
+        """Reads every object of the run. Returns the moment's files, unless some are lost."""
+        moment, report = self._moment, self._report
+        segments = {segment.name for segment in moment.segments}
+        # Objects past the head are a live writer's, or lie behind damage that is reported anyway.
+        spare = {
+            name
+            for name in objects
+            if name.run == moment.head.run and name.kind != SEGMENT and name < moment.chain[0]
+        }
+        names = sorted(segments | spare)
+        problems = dict(zip(names, parallel_map(self._problem_of, names), strict=True))
+        report.journal_objects = len(names) + len(moment.chain)
+        broken = {name for name in segments if problems[name]}
+        if broken and not broken & {each.name for each in _read(self._store, report.run).segments}:
+            raise reader.VanishedError("The journal was compacted each time that it was read.")
+        for name, problem in problems.items():
+            if problem and name in segments:
+                report.damage.append(Finding("journal", name.path, f"{problem}; it holds results"))
+            elif problem and problem != _MISSING:
+                # Only a driver's last write can be cut by a kill, and that was never acknowledged.
+                was_whole = name.driver == moment.head.driver
+                finding = Finding("journal", name.path, f"{problem}; a later snapshot replaces it")
+                (report.damage if was_whole else report.notes).append(finding)
+        return None if broken else reader.read_files(self._store, moment)
+
+    def _problem_of(self, name: ObjectName) -> str | None:
+        try:
+            codec.decode(name, self._store.get(name.path))
+        except FileNotFoundError:
+            return _MISSING
+        except DamagedJournalError as error:
+            return str(error)
+        return None
+
+    def _checkpoint_findings(self, listing: Sequence[Entry]) -> Iterator[Finding]:
+        needed = _needed(self._moment)
+        expected = {
+            each.path: each.files for each in records.read_checkpoints(self._moment).values()
+        }
+        contents = _contents_of(needed, listing)
+        self._report.checkpoints = len(needed)
+        for path in sorted(needed):
+            if path not in contents:
+                yield Finding("checkpoint", path, _MISSING)
+                continue
+            files = expected.get(path) or {}
+            sizes = {entry.path: entry.size for entry in contents[path] if not entry.is_folder}
+            for name in missing_files(contents[path], files):
+                found = (
+                    f"has {sizes[name]} bytes, not {files[name]}" if name in sizes else "is missing"
+                )
+                yield Finding("checkpoint", path, f"{name} {found}")
+
+    def _view_findings(
+        self, listing: Sequence[Entry], files: Mapping[str, bytes] | None, finished: bool
+    ) -> Iterator[Finding]:
+        sizes = {entry.path: entry.size for entry in listing if not entry.is_folder}
+        wanted = self._moment.file_sizes
+        self._report.view_files = len(wanted)
+
+        def problem_of(path: str) -> str | None:
+            if path not in sizes:
+                return _MISSING
+            if sizes[path] != wanted[path]:
+                return f"it has {sizes[path]} bytes, the journal {wanted[path]}"
+            try:
+                same = files is None or self._store.get(path) == files[path]
+            except FileNotFoundError:
+                return _MISSING
+            return None if same else "its content differs from the journal's"
+
+        for path, problem in zip(wanted, parallel_map(problem_of, wanted), strict=True):
+            if problem:
+                yield Finding("view", path, problem)
+        if sizes.get(layout.TUNER_FILE) == 0:
+            yield Finding("view", layout.TUNER_FILE, "it is empty")
+        elif layout.TUNER_FILE not in sizes and _TUNER in self._moment.records:
+            yield Finding("view", layout.TUNER_FILE, _MISSING)
+        if not (states := layout.state_files(listing)):
+            yield Finding("view", layout.state_file("*"), _MISSING)
+        elif finished:
+            try:
+                json.loads(self._store.get(states[-1]))
+            except (ValueError, RecursionError, FileNotFoundError):
+                yield Finding("view", states[-1], "it is cut short, or is not JSON")
+
+    def _leftovers(self, listing: Sequence[Entry], other_runs: Iterable[int]) -> list[str]:
+        matches = (records.CHECKPOINT_PATH.match(entry.path) for entry in listing)
+        trial_of = {match["folder"]: match["trial"] for match in matches if match}
+        unknown = trial_of.keys() - _known(self._moment)
+        own = _trial_folders(self._moment)
+        strangers = {trial_of[path] for path in unknown} - own
+        # A run of plain Ray, or one that cannot be read, may own any folder that is not ours.
+        if layout.plain_state_files(listing):
+            strangers.clear()
+        for number in other_runs:
+            try:
+                strangers -= _trial_folders(_read(self._store, number)) if strangers else set()
+            except (DamagedJournalError, NewerFormatError, FileNotFoundError) as error:
+                self._report.notes.append(Finding("journal", JOURNAL, f"run {number}: {error}"))
+                strangers.clear()
+        return sorted(
+            path for path in unknown if trial_of[path] in own or trial_of[path] in strangers
+        )
+
+
+def _contents_of(folders: set[str], listing: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """What lies in each of the `folders` that exist, by paths relative to it."""
+    contents: dict[str, list[Entry]] = defaultdict(list)
+    for entry in listing:
+        if entry.is_folder and entry.path in folders:
+            contents.setdefault(entry.path, [])
+        above = entry.path
+        while above := above.rpartition("/")[0]:
+            if above in folders:
+                contents[above].append(entry._replace(path=entry.path[len(above) + 1 :]))
+    return contents
