@@ -35,7 +35,7 @@ FINISHED_STATUSES = ("TERMINATED", "ERROR")
 CHECKPOINT_PATH = re.compile(r"(?P<folder>(?P<trial>[^/]+)/checkpoint_(?P<index>\d{6,}))(/|\Z)")
 
 
-def _parse(key: str, data: bytes, build: Callable[[Any], Parsed]) -> Parsed:
+def parse(key: str, data: bytes, build: Callable[[Any], Parsed]) -> Parsed:
     try:
         with expecting_shape():
             return build(frame.parse_json(data))
@@ -115,7 +115,7 @@ def read_run(moment: Moment) -> RunRecord:
             [typed(name, str) for name in stored["plain_state_files"]],
         )
 
-    return _parse(RUN, moment.records.get(RUN, b""), build)
+    return parse(RUN, moment.records.get(RUN, b""), build)
 
 
 def _build_trial(stored: Any) -> TrialRecord:
@@ -141,35 +141,47 @@ def _build_checkpoint(stored: Any) -> CheckpointRecord:
     )
 
 
+def parse_trial(key: str, data: bytes) -> TrialRecord:
+    """Without its checkpoints. Here and below, `key` lacks its prefix."""
+    return parse(TRIAL + key, data, _build_trial)
+
+
+def parse_checkpoint(key: str, data: bytes) -> CheckpointRecord:
+    return parse(CHECKPOINT + key, data, _build_checkpoint)
+
+
+def distinct(checkpoints: Iterable[CheckpointRecord]) -> list[CheckpointRecord]:
+    """A folder that a trial registered twice counts once, where it was registered last."""
+    last: dict[tuple[str, str], CheckpointRecord] = {}
+    for checkpoint in checkpoints:
+        last.pop((checkpoint.trial_id, checkpoint.path), None)
+        last[checkpoint.trial_id, checkpoint.path] = checkpoint
+    return list(last.values())
+
+
 def read_checkpoints(moment: Moment) -> dict[str, CheckpointRecord]:
     """By `<trial id>/<number>`; each trial's oldest comes first."""
     return {
-        key: _parse(CHECKPOINT + key, data, _build_checkpoint)
-        for key, data in sorted(moment.under(CHECKPOINT).items())
+        key: parse_checkpoint(key, data) for key, data in sorted(moment.under(CHECKPOINT).items())
     }
 
 
 def read_best_checkpoint(moment: Moment) -> CheckpointRecord | None:
     data = moment.records.get(BEST_CHECKPOINT)
-    return _parse(BEST_CHECKPOINT, data, _build_checkpoint) if data else None
+    return parse(BEST_CHECKPOINT, data, _build_checkpoint) if data else None
 
 
 def read_trials(moment: Moment) -> list[TrialRecord]:
-    parsed = (_parse(TRIAL + key, data, _build_trial) for key, data in moment.under(TRIAL).items())
+    parsed = (parse_trial(key, data) for key, data in moment.under(TRIAL).items())
     trials = {trial.id: trial for trial in parsed}
-    # A folder that was registered twice counts once, where it was registered last.
-    last: dict[tuple[str, str], CheckpointRecord] = {}
-    for checkpoint in read_checkpoints(moment).values():
-        last.pop((checkpoint.trial_id, checkpoint.path), None)
-        last[checkpoint.trial_id, checkpoint.path] = checkpoint
-    for checkpoint in last.values():
+    for checkpoint in distinct(read_checkpoints(moment).values()):
         if trial := trials.get(checkpoint.trial_id):
             trial.checkpoints.append(checkpoint)
     return sorted(trials.values(), key=lambda trial: trial.order)
 
 
 def read_scheduler_checkpoints(moment: Moment) -> set[str]:
-    return _parse(
+    return parse(
         SCHEDULER_CHECKPOINTS,
         moment.records.get(SCHEDULER_CHECKPOINTS, b"[]"),
         lambda paths: {check_checkpoint_path(typed(path, str)) for path in paths},
@@ -195,7 +207,7 @@ def read_figures(moment: Moment) -> dict[str, PhaseFigures]:
                 math.isfinite(number)  # Raises for anything but a number.
         return figures
 
-    return _parse(
+    return parse(
         FIGURES,
         moment.records.get(FIGURES, b"{}"),
         lambda phases: {phase: build(stored) for phase, stored in phases.items()},
