@@ -21,6 +21,10 @@ class StorageFullError(StorageError):
     """The disk or the quota is full."""
 
 
+class DamagedCheckpointError(StorageError):
+    """A file of a stored checkpoint is gone, or does not hold the bytes that were saved."""
+
+
 class UnsafePathError(TuneDurableError):
     """A path would leave the experiment's folder."""
 

@@ -25,6 +25,10 @@ class PhaseFigures:
     #: The part of `request_seconds` that went to requests large enough to be bound by bytes.
     bulk_seconds: float = 0.0
     bytes: int = 0
+    #: Bytes that did not have to be sent, since the store copied them from an earlier checkpoint.
+    saved_bytes: int = 0
+    #: How long trainables stood still because their background uploads were behind.
+    waited_seconds: float = 0.0
     retries: int = 0
     retry_seconds: float = 0.0
     #: Bytes of the largest files, metrics or state parts, by name.
@@ -83,6 +87,8 @@ class Meter:
             total.requests += more.requests
             total.request_seconds += more.request_seconds
             total.bytes += more.bytes
+            total.saved_bytes += more.saved_bytes
+            total.waited_seconds += more.waited_seconds
             total.retries += more.retries
             total.retry_seconds += more.retry_seconds
             for name, size in more.largest.items():

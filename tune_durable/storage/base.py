@@ -1,13 +1,20 @@
 """The interface that every back end offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tune_durable.storage import local_files
 from tune_durable.storage.names import check_path as check_path
+from tune_durable.storage.parts import Parts
+from tune_durable.storage.streams import Cursor
 
 CHUNK_BYTES = 8 * 1024 * 1024
+#: A larger write can sit in the network's buffers for long, where it moves without a sign.
+BULK_BYTES = 64 * 1024
+#: The seconds of silence that such a write is given.
+BULK_SILENCE = 120.0
 
 
 def join(*parts: str) -> str:
@@ -37,6 +44,8 @@ class Store(ABC):
 
     #: The root, as shown to people. It holds no credentials.
     label: str
+    #: Set where a file can be assembled from parts, and read by many requests at once.
+    parts: Parts | None = None
 
     @abstractmethod
     def get(self, path: str) -> bytes:
@@ -70,11 +79,32 @@ class Store(ABC):
             return True
         return False
 
+    def get_range(self, path: str, start: int, size: int) -> bytes:
+        """Short at the end of the file, and empty past it."""
+        return self.get(path)[start : start + size]
+
     def upload(self, source: Path, path: str) -> None:
-        self.put(path, source.read_bytes())
+        self.put(path, local_files.read_scratch_file(source))
 
     def download(self, path: str, target: Path) -> None:
-        target.write_bytes(self.get(path))
+        local_files.write_tail(target, 0, self.get(path))
+
+    def read(self, path: str, cursor: Cursor) -> None:
+        """Feeds `cursor` from its position on. Raises FileNotFoundError as `get` does."""
+        with local_files.scratch_folder() as scratch:
+            self.download(path, scratch / "file")
+            with local_files.open_file(scratch / "file") as file:
+                cursor.feed_from(file, local_files.file_size(scratch / "file"), tag="")
+
+    def write(self, path: str, chunks: Callable[[], Iterable[bytes]], like: str = "") -> None:
+        """Stores what `chunks()` yields; each attempt calls it anew.
+
+        `like` names a stored file that may hold much the same bytes, and may be gone.
+        """
+        with local_files.scratch_folder() as scratch:
+            with local_files.open_file(scratch / "file", "wb") as file:
+                file.writelines(chunks())
+            self.upload(scratch / "file", path)
 
     def check_root(self) -> None:  # noqa: B027 (optional)
         """Raises if an empty listing really means a missing bucket."""

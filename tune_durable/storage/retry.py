@@ -1,9 +1,8 @@
 """One wrapper that retries, meters and explains the requests of any store."""
 
-import logging
 import random
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -11,67 +10,31 @@ from typing import TypeVar
 from tune_durable.clock import SYSTEM_CLOCK, Clock
 from tune_durable.errors import StorageError, StorageFullError, TuneDurableError
 from tune_durable.figures import Meter, PhaseFigures
-from tune_durable.storage.base import Entry, Store, join
+from tune_durable.storage import local_files
+from tune_durable.storage.base import BULK_BYTES, Entry, Store, join
 from tune_durable.storage.credentials import redact
 from tune_durable.storage.faults import Fault, classify
+from tune_durable.storage.health import OUTAGE_AFTER
+from tune_durable.storage.health import Health as Health
+from tune_durable.storage.moving import fetch_file, send_file
+from tune_durable.storage.parts import Parts, Source, Upload
+from tune_durable.storage.streams import Cursor
 
-logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 #: Seconds of retries while someone waits for an answer, as at start-up.
 BRIEF_PATIENCE = 8.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
-_OUTAGE_AFTER = 5.0
 # A key that has worked and is now denied may be in the middle of its renewal.
 _RENEWAL_GRACE = 10.0
 
 
-class Health:
-    """What all users of one store know about it, so that an outage is reported once."""
-
-    def __init__(self) -> None:
-        self.has_worked = False
-        #: Set to make every waiting request give up.
-        self.abandoned = False
-        self.last_problem = ""
-        self.had_outage = False
-        self._lock = threading.Lock()
-        self._waiting = 0
-        self._away_since: float | None = None
-
-    @property
-    def is_away(self) -> bool:
-        return self._away_since is not None
-
-    def begin_outage(self, label: str, since: float) -> None:
-        with self._lock:
-            self._waiting += 1
-            if self._away_since is not None:
-                return
-            self._away_since, self.had_outage = since, True
-        logger.warning(
-            "Storage at %s is not answering (%s). The work goes on, and is stored once it is back.",
-            label,
-            self.last_problem,
-        )
-
-    def stop_waiting(self) -> None:
-        with self._lock:
-            self._waiting -= 1
-
-    def note_success(self, label: str, now: float) -> None:
-        """Only a success ends an outage, and only once no request is still kept waiting."""
-        with self._lock:
-            self.has_worked = True
-            if self._waiting or self._away_since is None:
-                return
-            seconds, self._away_since = now - self._away_since, None
-        logger.warning("Storage at %s is back after %.0f s.", label, seconds)
-
-
 @dataclass
 class RetryingStore(Store):
-    """Retries passing errors for `patience` seconds; raises all others as `StorageError`."""
+    """Retries passing errors for `patience` seconds; raises all others as `StorageError`.
+
+    For a transfer, patience counts from its last progress.
+    """
 
     inner: Store
     patience: float = BRIEF_PATIENCE
@@ -83,6 +46,7 @@ class RetryingStore(Store):
 
     def __post_init__(self) -> None:
         self.label = self.inner.label
+        self.parts = self.inner.parts and _RetryingParts(self, self.inner.parts)
 
     def with_options(self, patience: float, meter: Meter | None = None) -> "RetryingStore":
         return replace(self, patience=patience, meter=meter or self.meter)
@@ -90,16 +54,21 @@ class RetryingStore(Store):
     def get(self, path: str) -> bytes:
         return self._try("read", path, lambda: self.inner.get(path), len)
 
+    def get_range(self, path: str, start: int, size: int) -> bytes:
+        return self._try("read", path, lambda: self.inner.get_range(path, start, size), len)
+
     def put(self, path: str, data: bytes) -> None:
-        self._try("write", path, lambda: self.inner.put(path, data), lambda _: len(data))
+        self._try_sending(path, lambda: self.inner.put(path, data), len(data))
 
     def create(self, path: str, data: bytes) -> bool:
-        created = self._try("write", path, lambda: self.inner.create(path, data))
+        created = self._try("write", path, lambda: self.inner.create(path, data), is_quick=True)
         # After a lost reply, the file that stops the retry is our own.
         return created or self.get(path) == data
 
     def list(self, folder: str = "", recursive: bool = False) -> Sequence[Entry]:
-        return self._try("list", folder, lambda: self.inner.list(folder, recursive))
+        return self._try(
+            "list", folder, lambda: self.inner.list(folder, recursive), is_quick=not recursive
+        )
 
     def delete(self, paths: Sequence[str]) -> None:
         if paths:
@@ -112,16 +81,56 @@ class RetryingStore(Store):
         self._try("create", folder, lambda: self.inner.make_folder(folder))
 
     def upload(self, source: Path, path: str) -> None:
-        size = source.stat().st_size
-        self._try("write", path, lambda: self.inner.upload(source, path), lambda _: size)
+        if self.parts:
+            send_file(self, source, path)
+        else:
+            size = local_files.file_size(source)
+            self._try_sending(path, lambda: self.inner.upload(source, path), size)
 
     def download(self, path: str, target: Path) -> None:
+        if type(self.inner).read is not Store.read:  # It can go on after a break.
+            fetch_file(self, path, target)
+            return
         self._try(
-            "read", path, lambda: self.inner.download(path, target), lambda _: target.stat().st_size
+            "read",
+            path,
+            lambda: self.inner.download(path, target),
+            lambda _: local_files.file_size(target),
+        )
+
+    def read(self, path: str, cursor: Cursor) -> None:
+        start = cursor.position
+
+        def moved(_: object = None) -> int:
+            return cursor.position - start
+
+        self._try("read", path, lambda: self.inner.read(path, cursor), moved, moved)
+
+    def write(self, path: str, chunks: Callable[[], Iterable[bytes]], like: str = "") -> None:
+        moved = 0
+
+        def counted() -> Iterator[bytes]:
+            nonlocal moved
+            moved = 0
+            for chunk in chunks():
+                yield chunk
+                moved += len(chunk)
+
+        self._try(
+            "write",
+            path,
+            lambda: self.inner.write(path, counted, like),
+            lambda _: moved,
+            lambda: moved,
         )
 
     def check_root(self) -> None:
         self._try("list", "", self.inner.check_root)
+
+    def _try_sending(self, path: str, request: Callable[[], Result], size: int) -> Result:
+        is_bulk = size > BULK_BYTES
+        # A large write shows no progress, so the time until it first fails is not held against it.
+        return self._try("write", path, request, lambda _: size, lambda: is_bulk, not is_bulk)
 
     def _try(
         self,
@@ -129,8 +138,11 @@ class RetryingStore(Store):
         path: str,
         request: Callable[[], Result],
         size_of: Callable[[Result], int] = lambda _: 0,
+        progress: Callable[[], int] = lambda: 0,
+        is_quick: bool = False,
     ) -> Result:
-        first_try = self.clock.monotonic()
+        first_try, furthest = self.clock.monotonic(), 0
+        is_watched = is_quick and self.patience > BRIEF_PATIENCE and self.clock is SYSTEM_CLOCK
         pause = _FIRST_PAUSE
         in_outage = False
         first_seen: dict[Fault, float] = {}
@@ -140,16 +152,20 @@ class RetryingStore(Store):
                     raise StorageError(f"Gave up on {self._name(path)}: the run has ended.")
                 started = self.clock.monotonic()
                 try:
-                    result = request()
+                    with self.health.expecting_answer(self.label) if is_watched else nullcontext():
+                        result = request()
                 except TuneDurableError:
                     raise
                 except Exception as error:
+                    if progress() > furthest:
+                        first_try = started = self.clock.monotonic()
+                        furthest, pause, first_seen = progress(), _FIRST_PAUSE, {}
                     self._raise_unless_passing(error, verb, path, first_try, first_seen)
                 else:
                     break
                 wait = pause * self.jitter.uniform(0.5, 1)
                 if not in_outage and self.patience > BRIEF_PATIENCE:
-                    until_outage = first_try + _OUTAGE_AFTER - self.clock.monotonic()
+                    until_outage = first_try + OUTAGE_AFTER - self.clock.monotonic()
                     if until_outage <= 0:
                         in_outage = True
                         self.health.begin_outage(self.label, first_try)
@@ -189,3 +205,49 @@ class RetryingStore(Store):
 
     def _name(self, path: str) -> str:
         return join(self.label, path)
+
+
+class _RetryingParts(Parts):
+    """A copy is not retried: sending its bytes is the surer second attempt."""
+
+    def __init__(self, store: RetryingStore, inner: Parts) -> None:
+        self._store, self._inner = store, inner
+
+    @property
+    def can_copy(self) -> bool:
+        return self._inner.can_copy
+
+    def begin(self, path: str) -> Upload | None:
+        return self._store._try("write", path, lambda: self._inner.begin(path), is_quick=True)
+
+    def send(self, upload: Upload, number: int, data: bytes) -> str:
+        return self._store._try_sending(
+            upload.path, lambda: self._inner.send(upload, number, data), len(data)
+        )
+
+    def copy(self, upload: Upload, number: int, data: bytes, source: Source) -> str | None:
+        return self._count_saving(lambda: self._inner.copy(upload, number, data, source), data)
+
+    def copy_file(self, path: str, data: bytes, source: Source) -> str | None:
+        return self._count_saving(lambda: self._inner.copy_file(path, data, source), data)
+
+    def finish(self, upload: Upload, tags: Sequence[str]) -> str | None:
+        return self._store._try("write", upload.path, lambda: self._inner.finish(upload, tags))
+
+    def abort(self, upload: Upload) -> None:
+        # Tidying up must not wait out the very outage that made the upload fail.
+        brief = self._store.with_options(min(self._store.patience, BRIEF_PATIENCE))
+        brief._try("abort the upload of", upload.path, lambda: self._inner.abort(upload))
+
+    def unfinished(self) -> Sequence[Upload]:
+        return self._store._try("list unfinished uploads in", "", self._inner.unfinished)
+
+    def _count_saving(self, copy: Callable[[], str | None], data: bytes) -> str | None:
+        if self._store.health.abandoned:
+            return None
+        started = self._store.clock.monotonic()
+        tag = copy()
+        seconds = self._store.clock.monotonic() - started
+        saved = len(data) if tag else 0
+        self._store.meter.add(PhaseFigures(requests=1, request_seconds=seconds, saved_bytes=saved))
+        return tag

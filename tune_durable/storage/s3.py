@@ -1,26 +1,42 @@
-"""S3 and its look-alikes: one request a small file, batched deletes, create-if-absent."""
+"""S3 and its look-alikes: one request a small file, batched deletes, create-if-absent.
 
-import logging
-import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
+An ability that a store lacks costs speed, never the run: each has a plainer request behind it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from tune_durable.storage.arrow import ArrowStore
-from tune_durable.storage.base import CHUNK_BYTES, Entry, Store, check_path, join
-from tune_durable.storage.credentials import redact
+from tune_durable.storage.base import BULK_BYTES, Entry, Store
 from tune_durable.storage.faults import Fault, classify
-from tune_durable.storage.s3_clients import S3Client
+from tune_durable.storage.moving import fetch_file, send_file
+from tune_durable.storage.names import check_path
+from tune_durable.storage.s3_bucket import Bucket, NotEquivalentError
+from tune_durable.storage.s3_clients import S3Client, reply_to, timed_out
+from tune_durable.storage.s3_parts import S3Parts
+from tune_durable.storage.streams import Cursor, ReplacedError, Version
 from tune_durable.threads import parallel_map
 
-logger = logging.getLogger(__name__)
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _DELETES_PER_REQUEST = 1000
-_MOST_PARTS = 10_000
-_PARTS_IN_FLIGHT = 8
-# Shared by all files, so that a checkpoint of many large ones needs no more memory than one.
-_part_slots = threading.BoundedSemaphore(_PARTS_IN_FLIGHT)
+_NOT_OFFERED = (400, 405, 501)
+
+
+def _or_native(method: Method) -> Method:
+    """Hands the call to the user's own filesystem if the client derived from it does worse."""
+
+    @functools.wraps(method)
+    def either(self: "S3Store", *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(self, *arguments, **options)
+        except NotEquivalentError:
+            return getattr(self._native, method.__name__)(*arguments, **options)
+
+    return cast(Method, either)
 
 
 class S3Store(Store):
@@ -33,22 +49,24 @@ class S3Store(Store):
         native: ArrowStore | None = None,
         may_create_bucket: bool = False,
     ) -> None:
-        self._bucket, _, self._prefix = root.strip("/").partition("/")
         self.label = f"s3://{root.strip('/')}"
-        self._connect = connect
+        self._bucket = Bucket(connect, root, native)
+        self.parts = S3Parts(self._bucket)
         self._native = native
         self._may_create_bucket = may_create_bucket
-        self._connecting = threading.Lock()
-        self._connected: S3Client | None = None
+        #: What the store has turned out not to offer.
+        self.lacks: set[str] = set()
+        self._link_is_slow = False
 
     def reconnect(self) -> None:
-        self._connected = None
+        self._bucket.reconnect()
         if self._native:
             self._native.reconnect()
 
+    @_or_native
     def check_root(self) -> None:
         try:
-            self._call("list_objects_v2", Prefix=self._prefix, MaxKeys=1)
+            self._bucket.call("list_objects_v2", Prefix=self._bucket.prefix(), MaxKeys=1)
         except Exception as error:
             if not (self._native and self._may_create_bucket):
                 raise
@@ -56,34 +74,59 @@ class S3Store(Store):
                 raise
             self._native.make_folder("")
 
+    @_or_native
     def get(self, path: str) -> bytes:
-        return self._client().read(self._bucket, self._key(path))
+        pieces: list[bytes] = []
+        self._read(path, Cursor(pieces.append))
+        return b"".join(pieces)
 
+    @_or_native
+    def get_range(self, path: str, start: int, size: int) -> bytes:
+        pieces: list[bytes] = []
+        self._read(path, Cursor(pieces.append, start, start + max(size, 1)))
+        return b"".join(pieces)[:size]
+
+    @_or_native
+    def read(self, path: str, cursor: Cursor) -> None:
+        self._read(path, cursor)
+
+    @_or_native
     def put(self, path: str, data: bytes) -> None:
-        if self._native:
-            self._native.put(path, data)
-        else:
-            self._call("put_object", Key=self._key(path), Body=data)
-
-    def create(self, path: str, data: bytes) -> bool:
+        bulk = len(data) > BULK_BYTES
+        if not self._native or (bulk and self._link_is_slow):
+            self._bucket.send("put_object", data, bulk, Key=self._bucket.key(path))
+            return
         try:
-            self._call("put_object", Key=self._key(path), Body=data, IfNoneMatch="*")
-        except Exception as error:
-            text = f"{error} {error.__cause__}"
-            if isinstance(error, FileExistsError) or "PreconditionFailed" in text:
-                return False
-            if "NotImplemented" in text or "IfNoneMatch" in text:  # An older store or botocore.
-                return super().create(path, data)
+            self._native.put(path, data)
+        except OSError as error:
+            # pyarrow's patience is fixed, where that of the other client grows with each attempt.
+            self._link_is_slow |= bulk and timed_out(error)
             raise
+
+    @_or_native
+    def create(self, path: str, data: bytes) -> bool:
+        if "create-if-absent" in self.lacks:
+            return super().create(path, data)
+        key, bulk = self._bucket.key(path), len(data) > BULK_BYTES
+        try:
+            self._bucket.send("put_object", data, bulk, Key=key, IfNoneMatch="*")
+        except Exception as error:
+            if reply_to(error)[0] == 412 or isinstance(error, FileExistsError):
+                return False
+            # An older botocore refuses the argument itself.
+            if not _is_not_offered(error) and "IfNoneMatch" not in str(error):
+                raise
+            created = super().create(path, data)
+            self.lacks.add("create-if-absent")
+            return created
         return True
 
     def list(self, folder: str = "", recursive: bool = False) -> Sequence[Entry]:
         if self._native:
             return self._native.list(folder, recursive)
         entries: dict[str, Entry] = {}
-        skip = len(self._prefix) + 1 if self._prefix else 0
         for item in self._objects(folder, recursive):
-            path = item["Key"][skip:]
+            path = self._bucket.path(item["Key"])
             if not path.endswith("/"):
                 stamp = int(item["LastModified"].timestamp() * 1e9) ^ hash(item.get("ETag"))
                 entries[path] = Entry(path, item["Size"], stamp=stamp)
@@ -91,74 +134,72 @@ class S3Store(Store):
                 entries[f"{path}/"] = Entry(path, is_folder=True)
         return [entry for entry in entries.values() if entry.path]
 
+    @_or_native
     def delete(self, paths: Sequence[str]) -> None:
-        self._delete_keys([self._key(path) for path in paths])
+        self._delete_keys([self._bucket.key(path) for path in paths])
 
+    @_or_native
     def delete_folder(self, folder: str) -> None:
         self._delete_keys([item["Key"] for item in self._objects(check_path(folder), True)])
 
+    @_or_native
     def make_folder(self, folder: str) -> None:
         if folder:
-            self._call("put_object", Key=self._key(folder) + "/", Body=b"")
+            self._bucket.send("put_object", b"", False, Key=self._bucket.prefix(folder))
 
     def upload(self, source: Path, path: str) -> None:
-        size = source.stat().st_size
-        if size <= CHUNK_BYTES:
-            self.put(path, source.read_bytes())
-        else:
-            self._upload_in_parts(source, self._key(path), size)
+        send_file(self, source, path)
 
     def download(self, path: str, target: Path) -> None:
-        key = self._key(path)
-        try:
-            head = self._client().read(self._bucket, key, 0, CHUNK_BYTES)
-        except Exception as error:
-            if "InvalidRange" not in f"{error} {error.__cause__}":
-                raise
-            head = b""  # An empty object has no first byte.
-        target.write_bytes(head)
-        if len(head) < CHUNK_BYTES:
+        fetch_file(self, path, target)
+
+    def write(self, path: str, chunks: Callable[[], Iterable[bytes]], like: str = "") -> None:
+        """Large files go in `parts`; this is for when the derived client has been dropped."""
+        if self._native:
+            self._native.write(path, chunks)
+        else:
+            super().write(path, chunks)
+
+    def keeps_versions(self, path: str) -> bool:
+        """Whether the bucket keeps an existing file when it is deleted. Needs no further right."""
+        reply = self._bucket.call("head_object", Key=self._bucket.key(path))
+        return str(reply.get("VersionId", "null")) != "null"
+
+    def _read(self, path: str, cursor: Cursor) -> None:
+        if cursor.version and not cursor.left:
             return
-        size = self._call("head_object", Key=key)["ContentLength"]
-
-        def fetch(start: int) -> None:
-            with _part_slots, target.open("r+b") as file:
-                file.seek(start)
-                file.write(self._client().read(self._bucket, key, start, start + CHUNK_BYTES))
-
-        parallel_map(fetch, range(len(head), size, CHUNK_BYTES), _PARTS_IN_FLIGHT)
-
-    def _upload_in_parts(self, source: Path, key: str, size: int) -> None:
-        part_size = max(CHUNK_BYTES, math.ceil(size / _MOST_PARTS))
-        upload = {
-            "Key": key,
-            "UploadId": self._call("create_multipart_upload", Key=key)["UploadId"],
-        }
-
-        def send(number: int) -> dict[str, Any]:
-            with _part_slots, source.open("rb") as file:
-                file.seek((number - 1) * part_size)
-                body = file.read(part_size)
-                reply = self._call("upload_part", PartNumber=number, Body=body, **upload)
-            return {"PartNumber": number, "ETag": reply["ETag"]}
-
+        key, span = self._bucket.key(path), {}
+        if cursor.position or cursor.end:
+            span["Range"] = f"bytes={cursor.position}-{cursor.end - 1 if cursor.end else ''}"
         try:
-            parts = parallel_map(send, range(1, math.ceil(size / part_size) + 1), _PARTS_IN_FLIGHT)
-            self._call("complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
-        except Exception:
-            try:
-                self._call("abort_multipart_upload", **upload)
-            except Exception as error:
-                logger.info("Parts of %s stay in the bucket: %s", key, redact(str(error)))
+            reply = self._bucket.call("get_object", Key=key, **span)
+        except Exception as error:
+            status, code = reply_to(error)
+            if status == 416 and cursor.version:
+                raise ReplacedError(f"{key} has shrunk while it was being read.") from None
+            if status == 416:  # The file ends before the range begins; an empty one always does.
+                return cursor.begin(Version(0))
+            if code == "NoSuchKey":
+                raise FileNotFoundError(key) from None
             raise
+        with contextlib.closing(self._bucket.client().pieces(reply["Body"])) as pieces:
+            whole = reply.get("ContentRange", "").rpartition("/")[2]
+            cursor.begin(Version(int(whole or reply["ContentLength"]), reply.get("ETag", "")))
+            # A cache on the way may ignore the range, and answer with the whole file.
+            unwanted = 0 if whole else cursor.position
+            for piece in pieces:
+                if not cursor.left:
+                    break
+                cursor.take(piece[unwanted : unwanted + cursor.left])
+                unwanted = max(0, unwanted - len(piece))
+        cursor.finish()
 
     def _objects(self, folder: str, recursive: bool) -> Iterator[dict[str, Any]]:
-        prefix = self._key(folder) if folder else self._prefix
-        query = {"Prefix": f"{prefix}/" if prefix else ""}
+        query = {"Prefix": self._bucket.prefix(folder)}
         if not recursive:
             query["Delimiter"] = "/"
         while True:
-            page = self._call("list_objects_v2", **query)
+            page = self._bucket.call("list_objects_v2", **query)
             yield from page.get("Contents", ())
             yield from ({"Key": item["Prefix"]} for item in page.get("CommonPrefixes", ()))
             if not page.get("IsTruncated"):
@@ -167,25 +208,32 @@ class S3Store(Store):
 
     def _delete_keys(self, keys: Sequence[str]) -> None:
         for start in range(0, len(keys), _DELETES_PER_REQUEST):
-            batch = keys[start : start + _DELETES_PER_REQUEST]
-            request = {"Objects": [{"Key": key} for key in batch], "Quiet": True}
-            try:
-                refused = self._call("delete_objects", Delete=request).get("Errors", [])
-            except Exception as error:
-                if classify(error) is Fault.PASSING and "Content-Md5" not in str(error):
+            batch = [{"Key": key} for key in keys[start : start + _DELETES_PER_REQUEST]]
+            refused, failed = batch, False
+            if "batch delete" not in self.lacks:
+                try:
+                    request = {"Objects": batch, "Quiet": True}
+                    refused = self._bucket.call("delete_objects", Delete=request).get("Errors", [])
+                except NotEquivalentError:
                     raise
-                # Some look-alikes lack batch deletes, or want a checksum that botocore dropped.
-                refused = request["Objects"]
+                except Exception as error:
+                    if classify(error) is Fault.PASSING and not _is_not_offered(error):
+                        raise
+                    failed = True
             # One by one, a refusal arrives as an error that says why.
-            parallel_map(lambda item: self._call("delete_object", Key=item["Key"]), refused)
+            parallel_map(self._delete_key, [item["Key"] for item in refused])
+            if failed:
+                self.lacks.add("batch delete")
 
-    def _client(self) -> S3Client:
-        with self._connecting:
-            client = self._connected = self._connected or self._connect()
-        return client
+    def _delete_key(self, key: str) -> None:
+        try:
+            self._bucket.call("delete_object", Key=key)
+        except Exception as error:
+            if reply_to(error)[1] != "NoSuchKey":  # S3 itself never says so; Google's does.
+                raise
 
-    def _call(self, operation: str, **arguments: Any) -> Any:
-        return self._client().call(operation, Bucket=self._bucket, **arguments)
 
-    def _key(self, path: str) -> str:
-        return join(self._prefix, check_path(path))
+def _is_not_offered(error: Exception) -> bool:
+    status, code = reply_to(error)
+    is_other_fault = code == "RequestTimeout" or classify(error) is Fault.EXPIRED
+    return status in _NOT_OFFERED and not is_other_fault

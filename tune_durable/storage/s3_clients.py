@@ -1,98 +1,254 @@
 """Raw S3 requests, made with the settings and credentials of the user's filesystem."""
 
+import base64
+import functools
+import hashlib
+import logging
 import os
-from typing import Any, Protocol
+import ssl
+import sys
+import threading
+import time
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from typing import Any
 from urllib.parse import quote
 
+from tune_durable.storage.base import BULK_SILENCE
 from tune_durable.storage.filesystems import CONNECT_TIMEOUT, SILENCE_TIMEOUT
+from tune_durable.storage.streams import PIECE_BYTES
 
-# The retry budget is ours, and the pool must fit several parallel transfers.
-_CLIENT_SETTINGS = {
-    "retries": {"total_max_attempts": 1},
-    "max_pool_connections": 64,
-    "connect_timeout": CONNECT_TIMEOUT,
-    "read_timeout": SILENCE_TIMEOUT,
+logger = logging.getLogger(__name__)
+
+_LONGEST_SILENCE = 8 * BULK_SILENCE
+# Those of pyarrow's `default_metadata` that it acts on, and botocore's names for them.
+_METADATA = {
+    "ACL": "ACL",
+    "Cache-Control": "CacheControl",
+    "Content-Type": "ContentType",
+    "Content-Language": "ContentLanguage",
+    "Expires": "Expires",
 }
+_CREATE_OBJECTS = ("put_object", "create_multipart_upload", "copy_object")
 
 
-class S3Client(Protocol):
-    def call(self, operation: str, **arguments: Any) -> Any: ...
+def reply_to(error: BaseException) -> tuple[int, str]:
+    """The HTTP status and S3's code, through s3fs's translation too. 0 if nothing came back."""
+    for each in error, error.__cause__:
+        if isinstance(response := getattr(each, "response", None), dict):
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            return status, response.get("Error", {}).get("Code", "")
+    return 0, ""
 
-    def read(self, bucket: str, key: str, start: int = 0, end: int | None = None) -> bytes: ...
+
+def timed_out(error: BaseException) -> bool:
+    text = f"{type(error).__name__} {error}".lower()
+    return not reply_to(error)[0] and ("timeout" in text or "timed out" in text)
+
+
+def md5(data: bytes) -> bytes:
+    return hashlib.md5(data, usedforsecurity=False).digest()
+
+
+@functools.cache
+def note_pyarrow_alone(reason: str) -> None:
+    logger.warning(
+        "All S3 requests go through your pyarrow filesystem, since %s. That is safe, but slower: "
+        "a failed upload starts its file again, and unchanged bytes are sent again. An s3fs "
+        "filesystem has neither limit.",
+        reason,
+    )
 
 
 def can_derive_client(options: dict[str, Any]) -> bool:
     """Whether botocore is sure to reach the same store, as the same user, as pyarrow does."""
     endpoint_in_environment = any(name.startswith("AWS_ENDPOINT_URL") for name in os.environ)
-    unsure_of_endpoint = endpoint_in_environment and not options["endpoint_override"]
-    return not options["role_arn"] and not unsure_of_endpoint
+    if options["role_arn"]:
+        note_pyarrow_alone("it assumes a role")
+    elif endpoint_in_environment and not options["endpoint_override"]:
+        note_pyarrow_alone("it has no endpoint_override although AWS_ENDPOINT_URL is set")
+    else:
+        return True
+    return False
 
 
-class BotocoreClient:
-    """Derived from the options of a pyarrow `S3FileSystem`."""
+class S3Client(ABC):
+    """Leaves retries to its caller. Holds one real client for each length of silence it allows."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._clients: dict[float | None, Any] = {}
+        self._bulk_silence = BULK_SILENCE
+        self._wants_md5 = False
+
+    def call(self, operation: str, bulk: bool = False, **arguments: Any) -> Any:
+        """A `bulk` request may be silent for long; for twice as long after each that timed out."""
+        if not bulk:
+            return self._call(self._client(None), operation, arguments)
+        silence, started = self._bulk_silence, time.monotonic()
+        try:
+            reply = self._call(self._client(silence), operation, arguments)
+        except Exception as error:
+            if timed_out(error):
+                self._bulk_silence = min(2 * silence, _LONGEST_SILENCE)
+            raise
+        if "Body" in arguments and time.monotonic() - started < BULK_SILENCE / 4:
+            self._bulk_silence = BULK_SILENCE
+        return reply
+
+    def send(self, operation: str, data: bytes, bulk: bool, **arguments: Any) -> Any:
+        """With a checksum in a plain header: many look-alikes reject botocore's own trailers."""
+        if not self._wants_md5:
+            crc = base64.b64encode(zlib.crc32(data).to_bytes(4, "big")).decode()
+            try:
+                return self.call(operation, bulk, Body=data, ChecksumCRC32=crc, **arguments)
+            except Exception as error:
+                if reply_to(error)[0] not in (400, 403, 501):
+                    raise
+        # Three times the work, but every store knows it.
+        digest = base64.b64encode(md5(data)).decode()
+        reply = self.call(operation, bulk, Body=data, ContentMD5=digest, **arguments)
+        self._wants_md5 = True
+        return reply
+
+    @abstractmethod
+    def pieces(self, body: Any) -> Generator[bytes, None, None]:
+        """The body of a reply as it arrives. Closing this drops what is left of it."""
+
+    @abstractmethod
+    def _connect(self, silence: float | None) -> Any: ...
+
+    @abstractmethod
+    def _call(self, client: Any, operation: str, arguments: dict[str, Any]) -> Any: ...
+
+    def _client(self, silence: float | None) -> Any:
+        with self._lock:
+            if silence not in self._clients:
+                self._clients[silence] = self._connect(silence)
+            return self._clients[silence]
+
+
+def _settings(silence: float | None) -> dict[str, Any]:
+    import botocore.config
+
+    settings = {
+        "retries": {"total_max_attempts": 1},
+        "max_pool_connections": 64,
+        # urllib3 sends a body under the timeout for connecting.
+        "connect_timeout": silence or CONNECT_TIMEOUT,
+        "read_timeout": silence or SILENCE_TIMEOUT,
+    }
+    for name in "request_checksum_calculation", "response_checksum_validation":
+        if name in botocore.config.Config.OPTION_DEFAULTS:  # From botocore 1.36 on.
+            settings[name] = "when_required"
+    return settings
+
+
+class BotocoreClient(S3Client):
+    """Derived from the options of a pyarrow `S3FileSystem`, and from nothing that it ignores."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        # Imported late: workers that only upload never pay for it.
-        import botocore.config
+        # Imported late: workers that only upload small files never pay for it.
         import botocore.session
 
+        super().__init__()
+        self._options = options
+        metadata = {k.decode(): v.decode() for k, v in (options["default_metadata"] or {}).items()}
+        self._metadata = {new: metadata[old] for old, new in _METADATA.items() if old in metadata}
+        self._session = botocore.session.Session()
+        if self._session.profile not in (None, *self._session.available_profiles):
+            # pyarrow passes over a profile that does not exist, where botocore would fail.
+            self._session = botocore.session.Session({"profile": (None, None, None, None)})
+
+    def pieces(self, body: Any) -> Generator[bytes, None, None]:
+        try:
+            yield from body.iter_chunks(PIECE_BYTES)
+        finally:
+            body.close()
+
+    def _call(self, client: Any, operation: str, arguments: dict[str, Any]) -> Any:
+        defaults = self._metadata if operation in _CREATE_OBJECTS else {}
+        return getattr(client, operation)(**defaults, **arguments)
+
+    def _connect(self, silence: float | None) -> Any:
+        import botocore.config
+
+        options, settings = self._options, _settings(silence)
         endpoint = options["endpoint_override"] or None
         if endpoint and "://" not in endpoint:
             endpoint = f"{options['scheme']}://{endpoint}"
-        settings: dict[str, Any] = dict(_CLIENT_SETTINGS)
         # Hashing each part for its signature slows a large upload; its checksum still guards it.
-        settings["s3"] = {"payload_signing_enabled": False}
+        settings["s3"] = {"payload_signing_enabled": False, "use_accelerate_endpoint": False}
         if endpoint:
             style = "virtual" if options.get("force_virtual_addressing") else "path"
             settings["s3"]["addressing_style"] = style
         if options["anonymous"]:
             settings["signature_version"] = botocore.UNSIGNED
-        if (proxy := options.get("proxy_options") or {}).get("host"):
-            user = f"{quote(proxy['username'], '')}:{quote(proxy['password'], '')}@"
-            address = f"{user if proxy['username'] else ''}{proxy['host']}:{proxy['port']}"
-            settings["proxies"] = dict.fromkeys(("http", "https"), f"{proxy['scheme']}://{address}")
-        self._client = botocore.session.get_session().create_client(
+        config = botocore.config.Config(
+            proxies=_proxies(options), ignore_configured_endpoint_urls=True, **settings
+        )
+        return self._session.create_client(
             "s3",
             endpoint_url=endpoint,
-            region_name=options["region"] or None,
+            use_ssl=options["scheme"] != "http",
+            region_name=options["region"] or os.environ.get("AWS_REGION") or None,
             aws_access_key_id=options["access_key"] or None,
             aws_secret_access_key=options["secret_key"] or None,
             aws_session_token=options["session_token"] or None,
-            verify=options.get("tls_ca_file_path") or None,
-            config=botocore.config.Config(**settings),
+            verify=options.get("tls_ca_file_path") or _system_authorities(),
+            config=config,
         )
 
-    def call(self, operation: str, **arguments: Any) -> Any:
-        return getattr(self._client, operation)(**arguments)
 
-    def read(self, bucket: str, key: str, start: int = 0, end: int | None = None) -> bytes:
-        part = {} if end is None else {"Range": f"bytes={start}-{end - 1}"}
-        try:
-            return bytes(self.call("get_object", Bucket=bucket, Key=key, **part)["Body"].read())
-        except self._client.exceptions.NoSuchKey:
-            raise FileNotFoundError(key) from None
+def _proxies(options: dict[str, Any]) -> dict[str, str]:
+    """Empty, rather than None, keeps botocore from reading HTTP_PROXY, which pyarrow ignores."""
+    if not (proxy := options.get("proxy_options") or {}).get("host"):
+        return {}
+    user = f"{quote(proxy['username'], '')}:{quote(proxy['password'], '')}@"
+    address = f"{user if proxy['username'] else ''}{proxy['host']}:{proxy['port']}"
+    return dict.fromkeys(("http", "https"), f"{proxy['scheme']}://{address}")
 
 
-class S3fsClient:
-    """A private instance of the user's s3fs, without its shared caches."""
+def _system_authorities() -> str | None:
+    """On Linux pyarrow trusts what OpenSSL does, SSL_CERT_FILE included; botocore has its own."""
+    paths = ssl.get_default_verify_paths()
+    if sys.platform != "linux":
+        return None
+    return paths.capath if "SSL_CERT_DIR" in os.environ else paths.cafile or paths.capath
+
+
+class S3fsClient(S3Client):
+    """Private instances of the user's s3fs, without its shared caches."""
 
     def __init__(self, given: Any) -> None:
-        options = {**given.storage_options, "skip_instance_cache": True}
-        options["use_listings_cache"] = False
-        options["config_kwargs"] = {
-            **_CLIENT_SETTINGS,
-            **(options.get("config_kwargs") or {}),
-            "retries": {"total_max_attempts": 1},
-        }
-        self._filesystem = type(given)(*given.storage_args, **options)
-        self._filesystem.retries = 1
+        super().__init__()
+        self._given = given
 
-    def call(self, operation: str, **arguments: Any) -> Any:
-        return self._filesystem.call_s3(operation, **self._filesystem.req_kw, **arguments)
-
-    def read(self, bucket: str, key: str, start: int = 0, end: int | None = None) -> bytes:
+    def pieces(self, body: Any) -> Generator[bytes, None, None]:
         from fsspec.asyn import sync
 
-        part = {} if end is None else {"Range": f"bytes={start}-{end - 1}"}
-        body = self.call("get_object", Bucket=bucket, Key=key, **part)["Body"]
-        return bytes(sync(self._filesystem.loop, body.read))
+        loop = self._client(None).loop
+        try:
+            while piece := sync(loop, body.read, 4 * PIECE_BYTES):
+                yield piece
+        finally:
+            loop.call_soon_threadsafe(body.close)
+
+    def _call(self, client: Any, operation: str, arguments: dict[str, Any]) -> Any:
+        return client.call_s3(operation, **client.req_kw, **arguments)
+
+    def _connect(self, silence: float | None) -> Any:
+        options = {**self._given.storage_options, "skip_instance_cache": True}
+        options["use_listings_cache"] = False
+        ours, theirs = _settings(silence), options.get("config_kwargs") or {}
+        settings = {**ours, "connect_timeout": CONNECT_TIMEOUT, **theirs}
+        settings["retries"] = ours["retries"]
+        settings["s3"] = {"payload_signing_enabled": False, **(theirs.get("s3") or {})}
+        if silence and settings["read_timeout"]:
+            settings["read_timeout"] = max(silence, settings["read_timeout"])
+        filesystem = type(self._given)(
+            *self._given.storage_args, **{**options, "config_kwargs": settings}
+        )
+        filesystem.retries = 1
+        return filesystem

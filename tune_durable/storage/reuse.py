@@ -1,0 +1,118 @@
+"""Divides a file into parts to send and parts that the store can copy from an earlier file.
+
+The earlier file is known only by its fingerprint. Its bytes may have shifted: `torch.save` and
+safetensors both put a header of varying length before the tensors. So each of its blocks is looked
+for where the last one was found, and where it would lie if the two files ended alike; failing that,
+now and then, by its first bytes in the neighbourhood. A file that changed wholly is hardly read.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import IO, NamedTuple
+
+from tune_durable.storage.base import CHUNK_BYTES
+from tune_durable.storage.fingerprints import BLOCK_BYTES, Block, Fingerprint
+from tune_durable.storage.parts import MOST_PARTS, SMALLEST_PART
+
+_SEARCH_RADIUS = 1024 * 1024
+_MISSES_BETWEEN_SEARCHES = 64
+# Padding makes the same first bytes turn up everywhere.
+_HITS_TRIED = 3
+
+
+class Part(NamedTuple):
+    """It starts at a block of the new file."""
+
+    start: int
+    end: int
+    #: How much later these bytes lie than in the earlier file. None if they are not in it.
+    shift: int | None = None
+
+
+def plain_parts(size: int) -> list[Part]:
+    """Of one size but for the last, as some stores demand."""
+    step = _part_bytes(size)
+    return [Part(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def plan_parts(file: IO[bytes], size: int, earlier: Fingerprint) -> list[Part]:
+    stretches: list[Part] = []
+    position = 0
+    for start, end, shift in _Finder(file, size, earlier).runs():
+        start = max(position, math.ceil(start / BLOCK_BYTES) * BLOCK_BYTES)
+        end = end if end == size else end - end % BLOCK_BYTES
+        if start > position:  # What is sent in between must make a part of its own.
+            start = max(start, position + SMALLEST_PART)
+        if end - start >= (1 if end == size else SMALLEST_PART):
+            stretches += [Part(position, start), Part(start, end, shift)]
+            position = end
+    step = _part_bytes(size)
+    parts = [part for each in [*stretches, Part(position, size)] for part in _split(each, step)]
+    return parts if stretches and len(parts) <= MOST_PARTS else plain_parts(size)
+
+
+def _part_bytes(size: int) -> int:
+    return max(CHUNK_BYTES, math.ceil(size / MOST_PARTS / BLOCK_BYTES) * BLOCK_BYTES)
+
+
+def _split(stretch: Part, step: int) -> list[Part]:
+    starts = list(range(stretch.start, stretch.end, step))
+    if len(starts) > 1 and stretch.end - starts[-1] < SMALLEST_PART:
+        starts.pop()
+    return [Part(*edges, stretch.shift) for edges in itertools.pairwise([*starts, stretch.end])]
+
+
+class _Finder:
+    def __init__(self, file: IO[bytes], size: int, earlier: Fingerprint) -> None:
+        self._file, self._size, self._earlier = file, size, earlier
+
+    def runs(self) -> Iterator[Part]:
+        """The stretches of the new file that the earlier one holds, in the earlier one's order."""
+        start = 0
+        for shift, blocks in itertools.groupby(self._shifts()):
+            end = min(start + len(list(blocks)) * BLOCK_BYTES, self._earlier.size)
+            if shift is not None:
+                yield Part(start + shift, end + shift, shift)
+            start = end
+
+    def _shifts(self) -> list[int | None]:
+        shifts: list[int | None] = []
+        last = misses = 0
+        for index in range(len(self._earlier.blocks)):
+            likely = dict.fromkeys([last, self._size - self._earlier.size, 0])
+            searching = misses in (0, 1, 4, 16) or misses % _MISSES_BETWEEN_SEARCHES == 0
+            candidates = itertools.chain(likely, self._search(index, last) if searching else ())
+            found = next((shift for shift in candidates if self._holds(index, shift)), None)
+            shifts.append(found)
+            if found is None:
+                misses += 1
+                continue
+            for missed in reversed(range(index - misses, index)):
+                if not self._holds(missed, found):
+                    break
+                shifts[missed] = found
+            last, misses = found, 0
+        return shifts
+
+    def _holds(self, index: int, shift: int) -> bool:
+        block, start = self._earlier.blocks[index], index * BLOCK_BYTES
+        length = min(BLOCK_BYTES, self._earlier.size - start)
+        return (
+            0 <= start + shift <= self._size - length
+            and self._read(start + shift, len(block.anchor)) == block.anchor
+            and Block.of(self._read(start + shift, length)) == block
+        )
+
+    def _search(self, index: int, around: int) -> Iterator[int]:
+        start = index * BLOCK_BYTES
+        window_start = max(0, start + around - _SEARCH_RADIUS)
+        window, hit = self._read(window_start, 2 * _SEARCH_RADIUS), -1
+        for _ in range(_HITS_TRIED):
+            if (hit := window.find(self._earlier.blocks[index].anchor, hit + 1)) < 0:
+                return
+            yield window_start + hit - start
+
+    def _read(self, start: int, length: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(length)

@@ -1,0 +1,18 @@
+"""The parts that a killed upload leaves in a bucket. They cost money, and no listing shows them."""
+
+from collections.abc import Sequence
+
+from tune_durable.storage.base import Store
+from tune_durable.storage.parts import Upload
+from tune_durable.threads import parallel_map
+
+
+def unfinished_uploads(store: Store) -> Sequence[Upload]:
+    """Those under the store's root, a live writer's included. None on a store without parts."""
+    return store.parts.unfinished() if store.parts else []
+
+
+def abort_uploads(store: Store, uploads: Sequence[Upload]) -> None:
+    """For the holder of the lease, with a list taken before its own workers began to upload."""
+    if parts := store.parts:
+        parallel_map(parts.abort, uploads)
