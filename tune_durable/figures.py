@@ -165,6 +165,10 @@ def diagnose(figures: Mapping[str, PhaseFigures], phase: str | None = None) -> D
         }
         detail = f"the time went to {cause} ({evidence[cause]})"
     parts = [detail, largest] if item in slow.largest else [detail]
+    if slow.saved_bytes:
+        parts.append(f"{format_bytes(slow.saved_bytes)} had not changed, and were not sent again")
+    if slow.waited_seconds:
+        parts.append(f"training waited {slow.waited_seconds:.1f} s for it")
     message = (
         f"The slowest phase is {phase}: {slow.seconds:.1f} s in {slow.rounds} rounds, the longest "
         f"{slow.slowest_round:.1f} s; {'; '.join(parts)}. {_REMEDIES[cause]}"
