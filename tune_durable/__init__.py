@@ -6,10 +6,27 @@ Names load on first use, so that importing the package neither imports nor chang
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tune_durable.errors import TuneDurableError
+from tune_durable.errors import (
+    CopyBehindError,
+    DamagedJournalError,
+    FlushError,
+    LeaseHeldError,
+    LeaseLostError,
+    MissingJournalError,
+    NewerFormatError,
+    NoExperimentError,
+    OptionError,
+    ResumeError,
+    StorageError,
+    StorageFullError,
+    TuneDurableError,
+    UnsafePathError,
+    UnsupportedRayError,
+)
 from tune_durable.version import __version__
 
 if TYPE_CHECKING:
+    from tune_durable.commands.ls import list_experiments
     from tune_durable.experiment import open_experiment
     from tune_durable.transfer.local_checkpoints import LocalCheckpoints
     from tune_durable.transfer.mirror import Mirror
@@ -20,15 +37,30 @@ if TYPE_CHECKING:
     from tune_durable.tune.syncer import DurableSyncer
 
 __all__ = [
+    "CopyBehindError",
+    "DamagedJournalError",
     "DurableCallback",
     "DurableExperimentStateManager",
     "DurableSyncConfig",
     "DurableSyncer",
+    "FlushError",
+    "LeaseHeldError",
+    "LeaseLostError",
     "LocalCheckpoints",
     "Mirror",
+    "MissingJournalError",
+    "NewerFormatError",
+    "NoExperimentError",
+    "OptionError",
+    "ResumeError",
+    "StorageError",
+    "StorageFullError",
     "TuneDurableError",
+    "UnsafePathError",
+    "UnsupportedRayError",
     "__version__",
     "install",
+    "list_experiments",
     "open_experiment",
     "uninstall",
 ]
@@ -41,6 +73,7 @@ _HOMES = {
     "LocalCheckpoints": "transfer.local_checkpoints",
     "Mirror": "transfer.mirror",
     "install": "tune.hooks",
+    "list_experiments": "commands.ls",
     "open_experiment": "experiment",
     "uninstall": "tune.hooks",
 }

@@ -3,19 +3,25 @@
 import io
 import json
 import secrets
+import shutil
 import time
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 
 from tune_durable.cli import app
 from tune_durable.clock import SYSTEM_CLOCK
-from tune_durable.journal import layout, reader, records
+from tune_durable.journal import history, layout, reader, records
 from tune_durable.journal.holder import THIS_MACHINE
 from tune_durable.journal.lease import Lease
 from tune_durable.journal.moment import GARBAGE, Change, Edit
+from tune_durable.journal.names import ROOT
+from tune_durable.journal.summary import SUMMARY_FILE, Summarizer
 from tune_durable.journal.writer import Compaction, JournalWriter
 from tune_durable.storage.location import locate
 
+#: Experiments as the first release stored them.
+RELEASED = Path(__file__).parents[1] / "formats/1"
 EAGER_COMPACTION = Compaction(most_commits=2, segments_merged=2)
 
 
@@ -44,6 +50,7 @@ class StoredRun:
         self.files = {}
         self._change = Change()
         self._checkpoint_keys = {}
+        self._chronicle = history.Chronicle(self.lease.driver.epoch)
         self.set(records.RUN, vars(self.record))
 
     def set(self, key, value):
@@ -78,6 +85,23 @@ class StoredRun:
         self.set(key, vars(records.CheckpointRecord(trial_id, path, result, sizes)))
         self.trial(trial_id, latest_checkpoint=path)
         return path
+
+    def tell(self, *news):
+        for each in news:
+            self._change.records.update(self._chronicle.entry(each))
+
+    def fail(self, trial_id, error):
+        """As Tune notes an exception of the trainable."""
+        trial = self.trial(trial_id, status="ERROR")
+        self.append(
+            f"{trial.folder}/{layout.ERROR_FILE}",
+            "Failure # 1 (occurred at 2026-01-01_00-00-00)\n"
+            f"\x1b[36mray::ImplicitFunc.train()\x1b[39m (pid={trial.order})\n"
+            f'  File "train.py", line 7, in train\n    step()\n{error}\n\n'.encode(),
+        )
+
+    def write_summary(self):
+        self.store.put(SUMMARY_FILE, Summarizer().render(self.writer.moment))
 
     def append(self, path, data):
         before = self.files.get(path, b"")
@@ -117,6 +141,11 @@ class StoredRun:
         self.commit()
         self.lease.release()
         return self
+
+
+def without_journal(place):
+    """A finished search of three trials, in the layout of plain Ray."""
+    return shutil.copytree(RELEASED / "finished", place, ignore=shutil.ignore_patterns(ROOT))
 
 
 def weights(tag):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.s3 import ACCESS_KEY, SECRET_KEY
-from tests.support.stored import command, small_search
+from tests.support.stored import command, small_search, without_journal
 from tune_durable import __version__
 from tune_durable.errors import ResumeError
 
@@ -114,16 +114,19 @@ def test_no_command_but_export_imports_ray_or_unpickles(tmp_path):
     run = small_search(tmp_path / "exp")
     run.set("pickle/searcher", b"cos\ngetcwd\n(tR.")
     run.finish()
+    without_journal(tmp_path / "plain")
     program = """
 import sys
 loaded = []
 sys.addaudithook(lambda event, what: event == "pickle.find_class" and loaded.append(what))
 from tune_durable.cli.app import run
 lines = ["status exp", "verify exp", "pull exp out --all", "doctor exp"]
+lines += ["ls .", "results exp --by best", "results exp --steps -o t.parquet", "show exp a"]
+lines += ["results plain --mode max --metric score", "show plain 01", "pull plain o2 --all"]
 print([run(line.split()) for line in lines], loaded, "ray" in sys.modules)
 """
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
-    assert printed.splitlines()[-1] == "[0, 0, 0, 0] [] False"
+    assert printed.splitlines()[-1] == f"{[0] * 11} [] False"
 
 
 def test_text_that_the_output_cannot_encode_is_spelled_out(tmp_path):

@@ -1,19 +1,16 @@
 """Copies that lack their journal, or whose journal is older than their checkpoints."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 
-from tests.support.stored import StoredRun, command, small_search, weights
+from tests.support.stored import RELEASED, StoredRun, command, small_search, weights
 from tune_durable import open_experiment
 from tune_durable.errors import MissingJournalError
 from tune_durable.journal import layout
 from tune_durable.journal.behind import copy_behind
 from tune_durable.journal.names import JOURNAL, ROOT
 from tune_durable.storage.location import locate
-
-RELEASED = Path(__file__).parents[1] / "formats/1"
 
 
 def lose_folder(place):

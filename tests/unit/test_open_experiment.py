@@ -9,6 +9,7 @@ import pytest
 from tests.support.s3 import SECRET_KEY
 from tests.support.stored import EAGER_COMPACTION, StoredRun, files_in, small_search, weights
 from tune_durable import TuneDurableError, open_experiment
+from tune_durable.journal import records
 from tune_durable.storage.retry import RetryingStore
 
 
@@ -187,3 +188,22 @@ print(experiment.results_table().num_rows, loaded, "ray" in sys.modules)
 """
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
     assert printed == "6 [] False\n"
+
+
+def test_a_refresh_parses_only_what_changed_and_ends_where_a_fresh_read_does(tmp_path):
+    run = small_search(tmp_path)
+    run.report("c", score=0)  # NaN, its last score so far, equals nothing.
+    run.release("train_c/checkpoint_000001")
+    run.commit()
+    experiment = open_experiment(tmp_path)
+    a, b, c = experiment.trials
+    run.release("train_a/checkpoint_000000")
+    run.report("c", weights("c2"), score=1)
+    run.trial("d")
+    run.commit()
+    assert experiment.refresh() == {"a", "c", "d"}
+    assert experiment.trials == open_experiment(tmp_path).trials
+    assert experiment.trials == records.read_trials(experiment.moment)
+    assert experiment.trial("b") is b
+    assert (len(a.checkpoints), len(c.checkpoints)) == (2, 1), "earlier records stay as they were"
+    assert experiment.refresh() == set()

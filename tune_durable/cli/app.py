@@ -1,21 +1,33 @@
 """The commands, their options and their exit codes."""
 
-import enum
-import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
-from tune_durable.cli import doctor, output, progress, status, verify
+from tune_durable.cli import doctor, ls, output, progress, results, show, status, verify
+from tune_durable.cli.options import (
+    AsJson,
+    By,
+    Direction,
+    Endpoint,
+    Metric,
+    Run,
+    Source,
+    folder_at,
+    opened,
+)
 from tune_durable.cli.pull import show as show_pulled
+from tune_durable.commands.ls import read_listing
 from tune_durable.commands.pull import Choice, local_folder, pull
+from tune_durable.commands.results import read_results, step_rows, trial_rows
+from tune_durable.commands.show import read_trial
 from tune_durable.commands.status import Status, read_status
+from tune_durable.commands.tables import writer_for
 from tune_durable.commands.verify import verify as verify_store
 from tune_durable.errors import DamagedJournalError, OptionError, TuneDurableError
 from tune_durable.experiment import Experiment
-from tune_durable.storage.location import Location, locate
 from tune_durable.version import __version__
 
 PROGRAM = "tune-durable"
@@ -31,32 +43,6 @@ app = typer.Typer(
 )
 
 
-class Mode(str, enum.Enum):
-    MIN = "min"
-    MAX = "max"
-
-
-Source = Annotated[
-    str,
-    typer.Argument(metavar="EXP", help="The experiment's folder or URI: <storage_path>/<name>."),
-]
-Endpoint = Annotated[
-    str | None,
-    typer.Option("--endpoint-url", metavar="URL", help="The address of an S3-compatible store."),
-]
-Run = Annotated[
-    int | None, typer.Option("--run", metavar="N", help="An earlier run under the same name.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]
-Metric = Annotated[
-    str | None,
-    typer.Option("--metric", metavar="NAME", help="Rank by this. Default: the experiment's."),
-]
-Direction = Annotated[
-    Mode | None, typer.Option("--mode", case_sensitive=False, help="Default: the experiment's.")
-]
-
-
 def run(arguments: Sequence[str]) -> int:
     """Runs one command line, and returns its exit code."""
     try:
@@ -69,13 +55,6 @@ def run(arguments: Sequence[str]) -> int:
     except (TuneDurableError, OSError) as error:
         output.show_error(str(error))
         return UNSOUND if isinstance(error, DamagedJournalError) else FAILED
-
-
-def _folder(place: str, endpoint_url: str | None) -> Location:
-    location = locate(place, endpoint_url=endpoint_url)
-    if location.filesystem.type_name == "local" and os.path.isfile(location.path):
-        raise OptionError(f"{location.path} is a file. Give a folder, such as the one it lies in.")
-    return location
 
 
 def _show_version(wanted: bool) -> None:
@@ -94,6 +73,17 @@ def _program(
     """Inspect, check and copy stored Ray Tune experiments. No cluster is needed."""
 
 
+@app.command("ls")
+def _ls(
+    place: Annotated[str, typer.Argument(metavar="PATH", help="A storage_path: folder or URI.")],
+    as_json: AsJson = False,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """List the experiments in a folder, newest first."""
+    location = folder_at(place, endpoint_url)
+    ls.show(read_listing(location, progress.bar), location.open().label, as_json)
+
+
 @app.command("status")
 def _status(
     source: Source,
@@ -110,7 +100,7 @@ def _status(
     """Show who is writing, the trials by state, and the best one."""
     if not 0 < interval <= 86400:
         raise OptionError(f"--interval must be above 0 and at most 86400 seconds, not {interval}.")
-    experiment = Experiment(_folder(source, endpoint_url).open(), run)
+    experiment = opened(source, run, endpoint_url)
 
     def read() -> Status:
         return read_status(experiment, metric, mode.value if mode else None)
@@ -121,12 +111,62 @@ def _status(
         status.show(read(), as_json)
 
 
+@app.command("results")
+def _results(
+    source: Source,
+    metric: Metric = None,
+    mode: Direction = None,
+    by: Annotated[
+        By, typer.Option("--by", case_sensitive=False, help="Which step of a trial counts.")
+    ] = By.LAST,
+    top: Annotated[int | None, typer.Option("--top", metavar="N", help="Only the N best.")] = None,
+    steps: Annotated[bool, typer.Option("--steps", help="A row for each step.")] = False,
+    file: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write .csv, .parquet or .jsonl."),
+    ] = None,
+    as_json: AsJson = False,
+    run: Run = None,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """List the trials, best first, with the parameters that vary."""
+    if file is not None and as_json:
+        raise OptionError("--json prints, and --output writes a file. Give one of them.")
+    write = None if file is None else writer_for(file)
+    experiment = opened(source, run, endpoint_url)
+    with progress.waiting("Reading the results"):
+        ranked = read_results(experiment, metric, mode.value if mode else None, by.value, top)
+        rows = step_rows(experiment, ranked) if steps else trial_rows(ranked) if write else []
+        written = write(rows) if write else None
+    if written:
+        output.show(output.line(f"Wrote {output.count(len(rows), 'row')} to {written}"))
+    elif steps:
+        results.show_steps(rows, ranked.metric, as_json)
+    else:
+        results.show_trials(ranked, as_json)
+
+
+@app.command("show")
+def _show(
+    source: Source,
+    trial: Annotated[str, typer.Argument(metavar="TRIAL", help="Its id, or a unique part of it.")],
+    metric: Annotated[
+        str | None, typer.Option("--metric", metavar="NAME", help="Draw this one's curve.")
+    ] = None,
+    as_json: AsJson = False,
+    run: Run = None,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """Show one trial: its config, curve, checkpoints, restarts and error."""
+    show.show(read_trial(opened(source, run, endpoint_url), trial, metric), as_json)
+
+
 @app.command("verify")
 def _verify(
     source: Source, as_json: AsJson = False, run: Run = None, endpoint_url: Endpoint = None
 ) -> None:
     """Check the journal, the checkpoints and Tune's usual files."""
-    report = verify_store(_folder(source, endpoint_url).open(), run)
+    report = verify_store(folder_at(source, endpoint_url).open(), run)
     verify.show(report, as_json)
     raise typer.Exit(UNSOUND if report.damage else 0)
 
@@ -161,7 +201,7 @@ def _pull(
             "--all takes every checkpoint: drop --best, --trial, --metric and --mode."
         )
     choice = Choice(everything, trial, ranked, metric, mode.value if mode else None)
-    location = _folder(source, endpoint_url)
+    location = folder_at(source, endpoint_url)
     folder = local_folder(destination, location)
     pulled = pull(Experiment(location.open(), run), folder, choice, replace, progress.bar)
     show_pulled(pulled, folder, everything)
@@ -176,7 +216,7 @@ def _doctor(
     endpoint_url: Endpoint = None,
 ) -> None:
     """Measure a store, and name the bottleneck of an experiment's sync."""
-    report = doctor.examine(_folder(place, endpoint_url))
+    report = doctor.examine(folder_at(place, endpoint_url))
     doctor.show(report, as_json)
     raise typer.Exit(UNSOUND if report.store.problems else 0)
 
@@ -197,8 +237,8 @@ def _export(
 
     This loads the experiment's pickles, which can run any code: export only what you trust.
     """
-    origin = _folder(source, endpoint_url)
-    target = None if destination is None else _folder(destination, endpoint_url)
+    origin = folder_at(source, endpoint_url)
+    target = None if destination is None else folder_at(destination, endpoint_url)
     from tune_durable.tune.export import export_experiment
 
     summary = export_experiment(origin, target, run=run, before_damage=before_damage)

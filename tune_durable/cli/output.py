@@ -4,13 +4,15 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Mapping
+import textwrap
+from collections.abc import Iterable
 from typing import Any, TextIO
 
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from tune_durable.commands.masking import finite
 from tune_durable.storage.credentials import redact
 
 #: What a shell reports for a program whose reader has gone.
@@ -21,6 +23,8 @@ _UNWRAPPED = 100_000
 
 def escape(text: str) -> str:
     """Spells out control characters, line breaks, and marks that reorder or hide text."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -53,21 +57,22 @@ def show(*parts: RenderableType, stream: TextIO | None = None) -> None:
     _write("".join(f"{row.rstrip()}\n" for row in rows), stream or sys.stdout)
 
 
+def show_lines(lines: Iterable[str]) -> None:
+    """For many lines that are escaped already."""
+    _write("".join(f"{each}\n" for each in lines), sys.stdout)
+
+
+def show_wrapped(text: str, width: int) -> None:
+    show_lines(textwrap.wrap(escape(text), width, break_on_hyphens=False))
+
+
 def show_error(message: str) -> None:
     show(line(f"Error: {redact(message)}", "red"), stream=sys.stderr)
 
 
 def show_json(value: Any, one_line: bool = False) -> None:
-    text = json.dumps(_finite(value), allow_nan=False, indent=None if one_line else 2)
+    text = json.dumps(finite(value), allow_nan=False, indent=None if one_line else 2)
     _write(f"{text}\n", sys.stdout)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _write(text: str, stream: TextIO) -> None:
@@ -88,7 +93,11 @@ def count(number: int, noun: str) -> str:
 def ago(seconds: float | None) -> str:
     if seconds is None or not math.isfinite(seconds):
         return "at an unknown time"
+    return f"{duration(seconds)} ago"
+
+
+def duration(seconds: float) -> str:
     for unit, length in ("days", 86400), ("h", 3600), ("min", 60):
         if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit} ago"
-    return f"{seconds:.0f} s ago"
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.0f} s"

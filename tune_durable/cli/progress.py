@@ -14,12 +14,17 @@ from tune_durable.commands.progress import Tally
 class Bar(progress.Progress):
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
+        amounts = (
+            [progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()]
+            if tally.unit == "bytes"
+            else [progress.MofNCompleteColumn(), progress.TextColumn(tally.unit)]
+        )
         super().__init__(
             progress.BarColumn(),
-            progress.DownloadColumn(binary_units=True),
-            progress.TransferSpeedColumn(),
+            *amounts,
             progress.TimeRemainingColumn(),
             console=output.console(sys.stderr),
+            transient=True,
         )
         self.add_task("", total=tally.total)
 
@@ -31,3 +36,8 @@ class Bar(progress.Progress):
 
 def bar(tally: Tally) -> AbstractContextManager[object]:
     return Bar(tally) if sys.stderr.isatty() else nullcontext()
+
+
+def waiting(text: str) -> AbstractContextManager[object]:
+    """For work whose size is not known before it is done."""
+    return output.console(sys.stderr).status(text) if sys.stderr.isatty() else nullcontext()

@@ -10,11 +10,14 @@ from rich.console import Group
 from rich.live import Live
 
 from tune_durable.cli import output
-from tune_durable.commands.status import Status, Writer
+from tune_durable.commands.status import Status
+from tune_durable.commands.writer import Writer
 from tune_durable.errors import StorageError
 from tune_durable.experiment import Experiment
+from tune_durable.figures import format_bytes
 
 _LONGEST_CONFIG = 400
+_MOST_ERRORS = 5
 
 
 def show(status: Status, as_json: bool) -> None:
@@ -61,10 +64,9 @@ def _render(status: Status) -> Group:
     states = ", ".join(f"{number} {state}" for state, number in status.trials_by_state.items())
     rows = [
         ("Experiment", status.path),
-        ("Run", f"{status.run}, {'finished' if status.finished else 'unfinished'}"),
-        ("Writer", _describe_writer(status.writer)),
-        ("Last commit", output.ago(status.commit_age_seconds)),
+        *_describe_run(status),
         ("Trials", f"{status.trials}: {states}" if states else "none yet"),
+        *_describe_failures(status),
         *_describe_best(status),
     ]
     for other in status.other_runs:
@@ -76,6 +78,34 @@ def _render(status: Status) -> Group:
         label = "Earlier run" if other.run < status.run else "Later run"
         rows.append((label, f"--run {other.run}: {summary}"))
     return Group(output.fields(rows), *(output.line(each, "yellow") for each in status.notices))
+
+
+def _describe_run(status: Status) -> Iterator[tuple[str, str]]:
+    state = "finished" if status.finished else "unfinished"
+    if status.plain_ray:
+        yield "Run", f"{state}; stored by plain Ray, with no journal"
+        yield "Last result", output.ago(status.commit_age_seconds)
+        return
+    yield "Run", f"{status.run}, {state}"
+    if fork := status.forked_from:
+        yield "Forked from", f"{fork.path}, {output.count(len(fork.trials), 'trial')}"
+    yield "Writer", _describe_writer(status.writer)
+    yield "Last commit", output.ago(status.commit_age_seconds)
+    if (uploads := status.uploads) and (uploads.waiting or uploads.reused_bytes):
+        waiting = f"{uploads.waiting or 'none'} waiting"
+        if uploads.waiting and uploads.waiting_since is not None:
+            behind = output.duration(max(status.committed_at - uploads.waiting_since, 0))
+            waiting += f" ({format_bytes(uploads.waiting_bytes)}), storage {behind} behind"
+        yield "Uploads", f"{waiting}; {format_bytes(uploads.reused_bytes)} did not need sending"
+
+
+def _describe_failures(status: Status) -> Iterator[tuple[str, str]]:
+    for group in status.failures[:_MOST_ERRORS]:
+        which = group.trials[0] + (", ..." if group.trials[1:] else "")
+        yield f"  {len(group.trials)} failed", f"{group.error} ({which})"
+    if rest := status.failures[_MOST_ERRORS:]:
+        trials = sum(len(group.trials) for group in rest)
+        yield f"  {trials} failed", f"with {output.count(len(rest), 'other error')}; see --json"
 
 
 def _describe_writer(writer: Writer) -> str:
@@ -93,7 +123,10 @@ def _describe_writer(writer: Writer) -> str:
 
 def _describe_best(status: Status) -> Iterator[tuple[str, str]]:
     if not (status.metric and status.mode):
-        yield "Best trial", "give --metric and --mode to rank the trials"
+        yield (
+            "Best trial",
+            f"give {'' if status.metric else '--metric and '}--mode to rank the trials",
+        )
     elif not (best := status.best_trial):
         yield "Best trial", f"no trial's last result has a finite {status.metric}"
     else:

@@ -11,11 +11,15 @@ from tune_durable.storage import local_files
 class Tally:
     """Counts the bytes of unfinished files too, so that it moves during one huge file."""
 
-    def __init__(self, total: int) -> None:
-        self.total = total
+    def __init__(self, total: int, unit: str = "bytes") -> None:
+        self.total, self.unit = total, unit
         self._counting = threading.Lock()
         self._growing: set[Path] = set()
         self._done = 0
+
+    def add(self, amount: int) -> None:
+        with self._counting:
+            self._done += amount
 
     @contextmanager
     def growing(self, temporary: Path, size: int) -> Iterator[None]:

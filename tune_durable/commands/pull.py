@@ -103,7 +103,7 @@ def _choose(experiment: Experiment, choice: Choice) -> Pulled:
     kept = {each.path: each for trial in experiment.trials for each in trial.checkpoints}
     candidates, owner = list(kept.values()), experiment.path
     if choice.trial is not None:
-        trial = experiment.trial(choice.trial)
+        trial = experiment.find_trial(choice.trial)
         candidates, owner = trial.checkpoints, f"Trial {trial.id}"
         latest = trial.latest_checkpoint or (candidates[-1].path if candidates else None)
         if latest and not choice.ranked:

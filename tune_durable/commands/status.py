@@ -1,30 +1,22 @@
 """`status`: who is writing, and how far the experiment has come."""
 
-import time
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from tune_durable.commands.masking import masked
+from tune_durable.commands.writer import Writer, age, writer_of
 from tune_durable.errors import DamagedJournalError, NewerFormatError
 from tune_durable.experiment import Experiment, require_moment
 from tune_durable.journal import layout, records
 from tune_durable.journal.behind import copy_behind, folders_to_list
-from tune_durable.journal.holder import THIS_MACHINE
+from tune_durable.journal.history import ForkRecord, Uploads
 from tune_durable.journal.lease import Claim
 from tune_durable.storage.base import Store
 from tune_durable.storage.credentials import redact
 from tune_durable.threads import parallel_map
-
-
-@dataclass
-class Writer:
-    #: "active", "silent", "dead", "released", "unknown" (its claim is cut short) or "none".
-    state: str
-    host: str | None = None
-    pid: int | None = None
-    last_heard_seconds: float | None = None
 
 
 @dataclass
@@ -48,6 +40,12 @@ class OtherRun:
 
 
 @dataclass
+class FailedTrials:
+    error: str
+    trials: list[str]
+
+
+@dataclass
 class Status:
     """Its fields are the keys of `status --json`."""
 
@@ -65,12 +63,18 @@ class Status:
     other_runs: list[OtherRun]
     versions: dict[str, str]
     notices: list[str]
+    plain_ray: bool
+    #: The commonest error first.
+    failures: list[FailedTrials]
+    forked_from: ForkRecord | None
+    uploads: Uploads | None
 
 
 def read_status(
     experiment: Experiment, metric: str | None = None, mode: str | None = None
 ) -> Status:
     store = experiment.store
+    failures = _failures(experiment)  # First, since reading files may move on to a newer moment.
     asked = metric or mode
     metric, mode = metric or experiment.metric, mode or experiment.mode
     best = _best(experiment, *experiment.goal(metric, mode)) if asked or (metric and mode) else None
@@ -79,9 +83,9 @@ def read_status(
         path=experiment.path,
         run=experiment.run,
         finished=experiment.finished,
-        writer=_writer(Claim.newest(store)),
+        writer=writer_of(Claim.newest(store)),
         committed_at=experiment.committed_at,
-        commit_age_seconds=_age(experiment.committed_at),
+        commit_age_seconds=age(experiment.committed_at),
         trials=len(experiment.trials),
         trials_by_state=dict(Counter(trial.status for trial in experiment.trials).most_common()),
         metric=metric,
@@ -92,27 +96,20 @@ def read_status(
         notices=list(
             _notices(store, experiment, is_newest=experiment.run > max(others, default=-1))
         ),
+        plain_ray=experiment.is_plain,
+        failures=failures,
+        forked_from=experiment.forked_from,
+        uploads=experiment.uploads,
     )
 
 
-def _age(then: float) -> float:
-    # The writer's clock may be ahead of ours.
-    return round(max(time.time() - then, 0.0), 3)
-
-
-def _writer(claim: Claim | None) -> Writer:
-    if claim is None:
-        return Writer("none")
-    if claim.holder is None:
-        return Writer("released" if claim.released else "unknown")
-    host, pid = claim.holder.host, claim.holder.pid
-    if claim.released:
-        return Writer("released", host, pid)
-    silence = None if claim.last_heard is None else _age(claim.last_heard)
-    if THIS_MACHINE.has_died(claim.holder):
-        return Writer("dead", host, pid, silence)
-    is_heard = silence is not None and silence <= claim.holder.lease_timeout
-    return Writer("active" if is_heard else "silent", host, pid, silence)
+def _failures(experiment: Experiment) -> list[FailedTrials]:
+    known, groups = experiment.failures(), defaultdict(list)
+    for trial in experiment.trials:
+        if trial.status == "ERROR":
+            cause = redact(known[trial.id].cause) if trial.id in known else "not recorded"
+            groups[cause].append(trial.id)
+    return sorted((FailedTrials(*each) for each in groups.items()), key=lambda g: -len(g.trials))
 
 
 def _best(experiment: Experiment, metric: str, mode: str) -> Best | None:
@@ -123,19 +120,10 @@ def _best(experiment: Experiment, metric: str, mode: str) -> Best | None:
         trial.status,
         trial.folder,
         records.metric_value(trial.last_result, metric),
-        _redacted(trial.config),
-        _redacted(trial.last_result),
+        masked(trial.config),
+        masked(trial.last_result),
         trial.latest_checkpoint,
     )
-
-
-def _redacted(value: Any) -> Any:
-    """A config may name its data by a URI that has credentials in it."""
-    if isinstance(value, Mapping):
-        return {key: _redacted(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_redacted(each) for each in value]
-    return redact(value) if isinstance(value, str) else value
 
 
 def _other_run(store: Store, number: int) -> OtherRun:
@@ -144,10 +132,12 @@ def _other_run(store: Store, number: int) -> OtherRun:
         finished = records.read_run(moment).finished
     except (DamagedJournalError, NewerFormatError, FileNotFoundError) as error:
         return OtherRun(number, error=str(error))
-    return OtherRun(number, len(moment.under(records.TRIAL)), finished, _age(moment.written_at))
+    return OtherRun(number, len(moment.under(records.TRIAL)), finished, age(moment.written_at))
 
 
 def _notices(store: Store, experiment: Experiment, is_newest: bool) -> Iterator[str]:
+    if experiment.is_plain:
+        return
     if is_newest and (state := layout.newer_plain_state(store.list(), experiment.moment)):
         yield (
             f"Plain Ray has continued this experiment since ({state}), and its work is not shown "

@@ -14,6 +14,7 @@ from tune_durable.threads import parallel_map
 
 TUNER_FILE = "tuner.pkl"
 RESULT_FILE = "result.json"
+ERROR_FILE = "error.txt"
 PARAMS_FILE = "params.json"
 PROGRESS_FILE = "progress.csv"
 EVENTS_PREFIX = "events.out.tfevents."

@@ -1,0 +1,37 @@
+"""Prints the experiments under a storage root."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from tune_durable.cli import output, table
+from tune_durable.cli.table import Column
+from tune_durable.commands.ls import Listed
+
+#: What the other columns take at most, with the gaps.
+_BESIDE_THE_NAME = 58
+
+
+def show(listed: Sequence[Listed], label: str, as_json: bool) -> None:
+    if as_json:
+        output.show_json([asdict(each) for each in listed])
+        return
+    if not listed:
+        output.show(output.line(f"No folder in {label} holds an experiment."))
+        return
+    ages = [None if e.age_seconds is None else output.duration(e.age_seconds) for e in listed]
+    table.show(
+        [
+            Column("NAME", [e.name for e in listed], max(table.width() - _BESIDE_THE_NAME, 20)),
+            Column("STATE", [f"{e.state} (Ray)" if e.plain_ray else e.state for e in listed]),
+            Column("TRIALS", [each.trials for each in listed]),
+            Column("BEST", [_best(each) for each in listed]),
+            Column("AGE", ages),
+        ]
+    )
+    if any(each.plain_ray for each in listed):
+        output.show(output.line("(Ray): stored by plain Ray, with no journal."))
+    output.show(*(output.line(f"{e.name}: {e.problem}", "yellow") for e in listed if e.problem))
+
+
+def _best(listed: Listed) -> str | None:
+    return None if listed.best_value is None else f"{listed.metric} {listed.best_value:.4g}"

@@ -1,0 +1,56 @@
+"""The arguments that several commands share."""
+
+import enum
+import os
+from typing import Annotated
+
+import typer
+
+from tune_durable.cli import progress
+from tune_durable.errors import OptionError
+from tune_durable.experiment import Experiment
+from tune_durable.storage.location import Location, locate
+
+
+class Mode(str, enum.Enum):
+    MIN = "min"
+    MAX = "max"
+
+
+class By(str, enum.Enum):
+    LAST = "last"
+    BEST = "best"
+
+
+Source = Annotated[
+    str,
+    typer.Argument(metavar="EXP", help="The experiment's folder or URI: <storage_path>/<name>."),
+]
+Endpoint = Annotated[
+    str | None,
+    typer.Option("--endpoint-url", metavar="URL", help="The address of an S3-compatible store."),
+]
+Run = Annotated[
+    int | None, typer.Option("--run", metavar="N", help="An earlier run under the same name.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print strict JSON.")]
+Metric = Annotated[
+    str | None,
+    typer.Option("--metric", metavar="NAME", help="Rank by this. Default: the experiment's."),
+]
+Direction = Annotated[
+    Mode | None, typer.Option("--mode", case_sensitive=False, help="Default: the experiment's.")
+]
+
+
+def folder_at(place: str, endpoint_url: str | None) -> Location:
+    location = locate(place, endpoint_url=endpoint_url)
+    if location.filesystem.type_name == "local" and os.path.isfile(location.path):
+        raise OptionError(f"{location.path} is a file. Give a folder, such as the one it lies in.")
+    return location
+
+
+def opened(place: str, run: int | None, endpoint_url: str | None) -> Experiment:
+    store = folder_at(place, endpoint_url).open()
+    with progress.waiting("Reading the experiment"):
+        return Experiment(store, run)

@@ -1,0 +1,101 @@
+"""`results`: the trials, best first, with the parameters that tell them apart."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tune_durable.commands.masking import masked
+from tune_durable.errors import OptionError
+from tune_durable.experiment import Experiment
+from tune_durable.experiment.ranking import STEP, Ranked, varying
+from tune_durable.experiment.rows import Row, flatten
+from tune_durable.journal.records import TrialRecord, metric_value
+
+
+@dataclass
+class Standing:
+    #: From 1. None for a trial without a finite value.
+    rank: int | None
+    id: str
+    status: str
+    value: float | None
+    #: The step that the value is from.
+    step: Any
+    #: The values of the parameters that vary, of those that this trial has.
+    parameters: Row
+
+
+@dataclass
+class Results:
+    """Its fields are the keys of `results --json`."""
+
+    path: str
+    #: Without both a metric and a mode, the trials are in Tune's order.
+    metric: str | None
+    mode: str | None
+    by: str
+    #: Before `top` is applied.
+    total: int
+    parameters: list[str]
+    trials: list[Standing]
+
+
+def read_results(
+    experiment: Experiment,
+    metric: str | None = None,
+    mode: str | None = None,
+    by: str = "last",
+    top: int | None = None,
+) -> Results:
+    if top is not None and top < 1:
+        raise OptionError(f"--top must be at least 1, not {top}.")
+    wants_order = metric or mode or top or by != "last" or (experiment.metric and experiment.mode)
+    metric = metric or experiment.metric
+    if wants_order:
+        metric, mode = experiment.goal(metric, mode)
+        ranked = experiment.ranking(metric, mode, by)
+    else:
+        ranked = [_unranked(trial, metric) for trial in experiment.trials]
+    configs = [flatten(each.trial.config) for each in ranked]
+    names = varying(configs)
+    standings = [
+        Standing(
+            number if wants_order and each.value is not None else None,
+            each.trial.id,
+            each.trial.status,
+            each.value,
+            each.result.get(STEP),
+            {name: masked(config[name]) for name in names if name in config},
+        )
+        for number, (each, config) in enumerate(zip(ranked[:top], configs, strict=False), start=1)
+    ]
+    return Results(experiment.path, metric, mode, by, len(ranked), names, standings)
+
+
+def _unranked(trial: TrialRecord, metric: str | None) -> Ranked:
+    value = metric_value(trial.last_result, metric) if metric else None
+    return Ranked(trial, value, trial.last_result)
+
+
+def trial_rows(results: Results) -> list[Row]:
+    """A flat row for each trial. Parameters are named as in `Experiment.results`."""
+    return [
+        {
+            "rank": each.rank,
+            "trial_id": each.id,
+            "status": each.status,
+            STEP: each.step,
+            **({_value_column(results.metric): each.value} if results.metric else {}),
+            **{f"config/{name}": each.parameters.get(name) for name in results.parameters},
+        }
+        for each in results.trials
+    ]
+
+
+def _value_column(metric: str) -> str:
+    return f"metric/{metric}" if metric in ("rank", "trial_id", "status") else metric
+
+
+def step_rows(experiment: Experiment, results: Results) -> list[Row]:
+    """A flat row for each step of those trials, with the columns of `Experiment.results`."""
+    steps = experiment.rows(each.id for each in results.trials)
+    return [masked(flatten(row)) for rows in steps.values() for row in rows]

@@ -1,0 +1,81 @@
+"""`show`: all that is known of one trial."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tune_durable.commands.masking import masked
+from tune_durable.experiment import Experiment
+from tune_durable.experiment.ranking import STEP, check_metric, metric_names
+from tune_durable.experiment.story import Failure
+from tune_durable.journal.history import Start
+from tune_durable.journal.records import metric_value
+
+
+@dataclass
+class KeptCheckpoint:
+    path: str
+    step: Any
+    value: float | None
+    #: None if they were not recorded, as for a checkpoint adopted from plain Ray.
+    files: int | None
+    bytes: int | None
+
+
+@dataclass
+class TrialDetails:
+    """Its fields are the keys of `show --json`. None stands for "not recorded"."""
+
+    id: str
+    status: str
+    folder: str | None
+    config: dict[str, Any]
+    last_result: dict[str, Any]
+    metric: str | None
+    #: The step and the metric's value, for each result that has a finite one.
+    curve: list[tuple[Any, float]]
+    checkpoints: list[KeptCheckpoint]
+    started_at: float | None
+    ended_at: float | None
+    restarts: list[Start] | None
+    ancestry: list[Start] | None
+    #: Its last one, even if it has recovered since.
+    error: Failure | None
+
+
+def read_trial(experiment: Experiment, text: str, metric: str | None = None) -> TrialDetails:
+    """`text` is a trial's id, or any part of it that no other has."""
+    trial_id = experiment.find_trial(text).id
+    rows = experiment.rows([trial_id]).get(trial_id, [])
+    error = experiment.failures([trial_id]).get(trial_id)
+    trial, story = experiment.trial(trial_id), experiment.story(trial_id)
+    if metric:
+        check_metric(metric, [*rows, *(each.last_result for each in experiment.trials)])
+    metric = metric or experiment.metric or next(iter(metric_names(rows)), None)
+
+    def value_of(result: dict[str, Any]) -> float | None:
+        return metric_value(result, metric) if metric else None
+
+    return TrialDetails(
+        trial.id,
+        trial.status,
+        trial.folder,
+        masked(trial.config),
+        masked(trial.last_result),
+        metric,
+        [(row.get(STEP), value) for row in rows if (value := value_of(row)) is not None],
+        [
+            KeptCheckpoint(
+                each.path,
+                each.metrics.get(STEP),
+                value_of(each.metrics),
+                None if each.files is None else len(each.files),
+                None if each.files is None else sum(each.files.values()),
+            )
+            for each in trial.checkpoints
+        ],
+        story.started_at if story else None,
+        story.ended_at if story else None,
+        story.restarts if story else None,
+        [replace(each, config=masked(each.config)) for each in story.ancestry] if story else None,
+        Failure(masked(error.cause), masked(error.traceback)) if error else None,
+    )

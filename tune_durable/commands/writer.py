@@ -1,0 +1,36 @@
+"""Who is writing to an experiment, as far as a reader can tell."""
+
+import time
+from dataclasses import dataclass
+
+from tune_durable.journal.holder import THIS_MACHINE
+from tune_durable.journal.lease import Claim
+
+
+@dataclass
+class Writer:
+    #: "active", "silent", "dead", "released", "unknown" (its claim is cut short) or "none".
+    state: str
+    host: str | None = None
+    pid: int | None = None
+    last_heard_seconds: float | None = None
+
+
+def age(then: float) -> float:
+    # The writer's clock may be ahead of ours.
+    return round(max(time.time() - then, 0.0), 3)
+
+
+def writer_of(claim: Claim | None) -> Writer:
+    if claim is None:
+        return Writer("none")
+    if claim.holder is None:
+        return Writer("released" if claim.released else "unknown")
+    host, pid = claim.holder.host, claim.holder.pid
+    if claim.released:
+        return Writer("released", host, pid)
+    silence = None if claim.last_heard is None else age(claim.last_heard)
+    if THIS_MACHINE.has_died(claim.holder):
+        return Writer("dead", host, pid, silence)
+    is_heard = silence is not None and silence <= claim.holder.lease_timeout
+    return Writer("active" if is_heard else "silent", host, pid, silence)

@@ -1,0 +1,269 @@
+"""An opened experiment: one moment of it, and all that can be asked about that moment."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tune_durable.errors import NoExperimentError, OptionError
+from tune_durable.experiment import points
+from tune_durable.experiment.index import Index, difference
+from tune_durable.experiment.plain import Plain
+from tune_durable.experiment.ranking import Ranked, check_metric, rank, varying
+from tune_durable.experiment.rows import Row, as_arrow, as_frame, flatten, parse_rows
+from tune_durable.experiment.sources import Journal, Source, usual_files
+from tune_durable.experiment.story import Failure, Story, last_failure, tell
+from tune_durable.figures import Diagnosis, PhaseFigures, diagnose
+from tune_durable.journal import history, layout, reader, records
+from tune_durable.journal.moment import Moment
+from tune_durable.journal.records import CheckpointRecord, TrialRecord
+from tune_durable.storage.base import Store
+from tune_durable.storage.location import Place, locate
+from tune_durable.transfer.folders import download_folder
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+
+_MOST_REFRESHES = 20
+_MOST_IDS_NAMED = 5
+
+
+def open_experiment(
+    path: Place, storage_filesystem: Any = None, *, run: int | None = None
+) -> "Experiment":
+    """The last committed moment of the experiment at `path`, which may still be running.
+
+    `run` picks an earlier run under the same name; see `Experiment.runs`.
+    """
+    return Experiment(locate(path, storage_filesystem).open(), run)
+
+
+class Experiment:
+    """One consistent moment of an experiment. `refresh` moves on to the newest."""
+
+    def __init__(self, store: Store, run: int | None = None) -> None:
+        self.store = store
+        self._wanted_run = run
+        self._source: Source = Journal(store, run)
+        self._index = Index()
+        self._failures: dict[str, Failure | None] = {}
+        self.moment = Moment()
+        self.refresh()
+
+    def refresh(self) -> set[str]:
+        """Returns the ids of the trials that have changed."""
+        moment = self._read()
+        record = records.read_run(moment)
+        changed = self._index.apply(difference(self.moment.records, moment.records))
+        for trial_id in changed:
+            self._failures.pop(trial_id, None)
+        #: The journal's own form of all that follows, for tools.
+        self.moment = moment
+        #: Tells this run from all others. It stays the same through resumes and moves.
+        self.id: str = record.id
+        #: Where it lies, without credentials.
+        self.path: str = self.store.label
+        self.run: int = self.moment.head.run
+        self.finished: bool = record.finished
+        self.metric: str | None = record.metric
+        self.mode: str | None = record.mode
+        #: The versions of Python, Ray and tune_durable that last wrote it.
+        self.versions: dict[str, str] = record.versions
+        #: Seconds since 1970, by the writer's clock.
+        self.committed_at: float = self.moment.written_at
+        self.started_at: float = record.started_at
+        self.trials: list[TrialRecord] = self._index.trials
+        self._drivers: list[history.DriverRecord] | None = None
+        return changed
+
+    def _read(self) -> Moment:
+        # A resume may adopt plain Ray's experiment at any time, so the journal is always asked.
+        source = Journal(self.store, self._wanted_run) if self.is_plain else self._source
+        try:
+            moment = source.read()
+        except NoExperimentError:
+            if self._wanted_run not in (None, 1) or not layout.state_files(self.store.list()):
+                raise
+            source = Plain(self.store)
+            moment = source.read()
+        self._source = source
+        return moment
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no journal: plain Ray wrote it, or it is an export."""
+        return isinstance(self._source, Plain)
+
+    def __repr__(self) -> str:
+        return f"Experiment({self.path!r}, run={self.run}, trials={len(self.trials)})"
+
+    @property
+    def runs(self) -> list[int]:
+        """The numbers of all runs under this name."""
+        return reader.list_runs(self.store) or [self.run]
+
+    @property
+    def figures(self) -> dict[str, PhaseFigures]:
+        """What each phase of syncing cost the last driver."""
+        return records.read_figures(self.moment)
+
+    @property
+    def space(self) -> list[history.Parameter] | None:
+        """The searched parameters. None if they were not recorded."""
+        return history.read_one(self.moment, history.SPACE, list[history.Parameter])
+
+    @property
+    def drivers(self) -> list[history.DriverRecord]:
+        """The processes that have run it, oldest first. Empty if they were not recorded."""
+        if self._drivers is None:
+            self._drivers = history.read_drivers(self.moment)
+        return self._drivers
+
+    @property
+    def forked_from(self) -> history.ForkRecord | None:
+        return history.read_one(self.moment, history.FORK, history.ForkRecord)
+
+    @property
+    def uploads(self) -> history.Uploads | None:
+        """The checkpoints that were waiting for storage at this moment, if that was recorded."""
+        return history.read_one(self.moment, history.UPLOADS, history.Uploads)
+
+    def diagnosis(self) -> Diagnosis | None:
+        """The slowest phase of syncing, its cause and the remedy."""
+        return diagnose(self.figures)
+
+    def goal(self, metric: str | None = None, mode: str | None = None) -> tuple[str, str]:
+        """The metric and mode to rank by: those given, or else the experiment's own."""
+        metric, mode = metric or self.metric, (mode or self.mode or "").strip().lower()
+        if not metric or mode not in ("min", "max"):
+            raise OptionError(
+                "To rank trials, give a metric and a mode of 'min' or 'max' "
+                f"(got {metric!r} and {mode or None!r})."
+            )
+        return metric, mode
+
+    def trial(self, trial_id: str) -> TrialRecord:
+        """By its id, or by its folder's name."""
+        if trial := self._index.by_id.get(trial_id):
+            return trial
+        for trial in self.trials:
+            if trial_id == trial.folder:
+                return trial
+        known = ", ".join(trial.id for trial in self.trials[:_MOST_IDS_NAMED]) or "none yet"
+        more = ", ..." if len(self.trials) > _MOST_IDS_NAMED else ""
+        raise OptionError(f"{self.path} has no trial {trial_id!r}. Its trials are: {known}{more}")
+
+    def find_trial(self, text: str) -> TrialRecord:
+        """As `trial`, or by any part of its id that no other trial's has."""
+        text = text.strip().rstrip("/")
+        found = [each.id for each in self.trials if text and text.lower() in each.id.lower()]
+        if len(found) > 1 and text not in found:
+            more = ", ..." if len(found) > _MOST_IDS_NAMED else ""
+            named = ", ".join(found[:_MOST_IDS_NAMED]) + more
+            raise OptionError(f"{text!r} fits {len(found)} trials: {named}. Give more of the id.")
+        return self.trial(found[0] if len(found) == 1 else text)
+
+    def story(self, trial_id: str) -> Story | None:
+        """When it ran, its restarts and its PBT ancestry. None if they were not recorded."""
+        events = self._index.events(self.trial(trial_id).id)
+        return tell(events, self.drivers) if events or self.drivers else None
+
+    def failures(self, trial_ids: Iterable[str] | None = None) -> dict[str, Failure]:
+        """The last error of each of these trials that has had one. Default: the failed ones."""
+        if trial_ids is None:
+            trial_ids = [trial.id for trial in self.trials if trial.status == "ERROR"]
+        ids = [self.trial(each).id for each in trial_ids]
+        if unread := [each for each in ids if each not in self._failures]:
+            found = self._read_files(layout.ERROR_FILE, unread)
+            # A file that is too large for the journal lies only among Tune's usual files.
+            elsewhere = {
+                f"{trial.folder}/{layout.ERROR_FILE}": trial.id
+                for trial in map(self.trial, unread)
+                if trial.id not in found and trial.folder and trial.status == "ERROR"
+            }
+            found |= {elsewhere[p]: data for p, data in usual_files(self.store, elsewhere).items()}
+            for each in unread:
+                self._failures[each] = last_failure(found[each]) if each in found else None
+        return {each: failure for each in ids if (failure := self._failures.get(each))}
+
+    def ranking(
+        self, metric: str | None = None, mode: str | None = None, by: str = "last"
+    ) -> list[Ranked]:
+        """All trials, best first, by their "last" result or by their "best"."""
+        if by not in ("last", "best"):
+            raise OptionError(f"Trials are ranked by 'last' or 'best', not by {by!r}.")
+        metric, mode = self.goal(metric, mode)
+        steps = self.rows() if by == "best" else None
+        ranked = rank(self.trials, metric, mode, steps)
+        if ranked and ranked[0].value is None and metric != self.metric:
+            every = (self.rows() if steps is None else steps).values()
+            check_metric(metric, [row for each in every for row in each])
+        return ranked
+
+    def evaluated_points(
+        self,
+        space: Mapping[str, Any] | None = None,
+        metric: str | None = None,
+        mode: str | None = None,
+        by: str = "last",
+    ) -> points.Points:
+        """The finished trials, best first, for a searcher: `OptunaSearch(**points)`.
+
+        `space` is the new search's. Points then have just its searched keys, and lie inside it.
+        """
+        ranked = self.ranking(metric, mode, by)
+        if space is not None:
+            return points.collect(ranked, points.searched_in(space))
+        names = [each.name for each in self.space or []] or varying(
+            [flatten(trial.config) for trial in self.trials]
+        )
+        return points.collect(ranked, dict.fromkeys(names))
+
+    def best_trial(self, metric: str | None = None, mode: str | None = None) -> TrialRecord | None:
+        """By each trial's last result. None if no trial has reported the metric."""
+        return records.best_of(self.trials, lambda t: t.last_result, *self.goal(metric, mode))
+
+    def best_checkpoint(
+        self, metric: str | None = None, mode: str | None = None
+    ) -> CheckpointRecord | None:
+        """Among all kept checkpoints of all trials."""
+        kept = (checkpoint for trial in self.trials for checkpoint in trial.checkpoints)
+        return records.best_of(kept, lambda each: each.metrics, *self.goal(metric, mode))
+
+    def download(self, checkpoint: CheckpointRecord, folder: Place) -> Path:
+        """Copies a checkpoint's files into a local `folder`, and returns that."""
+        target = Path(folder).expanduser()
+        download_folder(self.store, checkpoint.path, target, expected=checkpoint.files)
+        return target
+
+    def results(self, trial_id: str | None = None) -> "pandas.DataFrame":
+        """One row for each reported step, of one trial or all. Nested keys are joined by "/"."""
+        steps = self.rows(None if trial_id is None else [trial_id])
+        return as_frame([row for each in steps.values() for row in each])
+
+    def results_table(self, trial_id: str | None = None) -> "pyarrow.Table":
+        """`results` as an Arrow table. A column of mixed types becomes text."""
+        return as_arrow(self.results(trial_id))
+
+    def rows(self, trial_ids: Iterable[str] | None = None) -> dict[str, list[Row]]:
+        """The results of these trials, or of all, as they were reported; by trial id."""
+        logs = self._read_files(layout.RESULT_FILE, None if trial_ids is None else list(trial_ids))
+        return {
+            each: parse_rows(f"{self.trial(each).folder}/{layout.RESULT_FILE}", log)
+            for each, log in logs.items()
+        }
+
+    def _read_files(self, name: str, trial_ids: list[str] | None) -> dict[str, bytes]:
+        """Each trial's file of that name, by trial id."""
+        refreshes = 0
+        while True:
+            trials = self.trials if trial_ids is None else map(self.trial, trial_ids)
+            wanted = {f"{trial.folder}/{name}": trial.id for trial in trials if trial.folder}
+            try:
+                files = self._source.files(self.moment, wanted)
+                return {trial_id: files[path] for path, trial_id in wanted.items() if path in files}
+            except reader.VanishedError:
+                # A live writer has compacted this moment away.
+                if (refreshes := refreshes + 1) > _MOST_REFRESHES:
+                    raise
+                self.refresh()

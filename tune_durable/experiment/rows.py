@@ -1,0 +1,61 @@
+"""Result rows, from the bytes of a log to a table."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tune_durable.errors import DamagedJournalError
+from tune_durable.journal import frame
+from tune_durable.journal.codec import expecting_shape, typed
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+
+Row = dict[str, Any]
+
+
+def parse_rows(path: str, log: bytes) -> list[Row]:
+    try:
+        with expecting_shape():
+            return [typed(_parse(line), dict) for line in log.splitlines() if line.strip()]
+    except DamagedJournalError as error:
+        raise DamagedJournalError(f"A row of {path!r} is damaged: {error}.") from None
+
+
+def _parse(line: bytes) -> Any:
+    if frame.nests_too_deeply(line):
+        raise DamagedJournalError(f"it nests past the limit of {frame.MAX_NESTING} levels")
+    return json.loads(line)
+
+
+def flatten(values: Mapping[str, Any]) -> Row:
+    """Nested keys are joined by "/", as Tune joins them."""
+    return dict(_leaves(values, ""))
+
+
+def _leaves(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def as_frame(rows: list[Row]) -> "pandas.DataFrame":
+    import pandas  # Slow to import, and most commands do without it.
+
+    return pandas.json_normalize(rows, sep="/")
+
+
+def as_arrow(table: "pandas.DataFrame") -> "pyarrow.Table":
+    """A column of mixed types becomes text."""
+    import pyarrow
+
+    columns = {}
+    for name, column in table.items():
+        try:
+            columns[name] = pyarrow.array(column, from_pandas=True)
+        except (pyarrow.ArrowException, OverflowError):
+            columns[name] = pyarrow.array(column.map(str, na_action="ignore"), from_pandas=True)
+    return pyarrow.table(columns)
