@@ -1,17 +1,17 @@
-"""What a release has stored opens whole, and resumes, in every later one.
+"""What a release has stored resumes in every later one.
 
-Each folder of `tests/formats/` was written by the format version that it is named after, from
-`SPEC`: once to its end, and once until its sixth result. Each is from the oldest Ray and Python
-that it supported, so that all later ones must open it. Never rewrite one.
+Each folder of `tests/formats/` was written by the format version that it is named after.
+`finished` and `unfinished` are from `SPEC`: once to its end, and once until its sixth result.
+`tests.support.formats` says how the others were made. Never rewrite one.
 """
 
 import shutil
-from pathlib import Path
 
 import pytest
+from ray import tune
 
 import tune_durable
-from tests.support import checks, searches
+from tests.support import checks, formats, searches
 from tune_durable.cli.app import run as command_line
 
 SPEC = {
@@ -21,7 +21,7 @@ SPEC = {
     "scheduler": "custom",
     "config": {"steps": 3, "every": 2},
 }
-FORMATS = sorted((Path(__file__).parents[1] / "formats").iterdir())
+FORMATS = sorted(formats.FOLDER.iterdir())
 
 
 @pytest.mark.parametrize("stored", FORMATS, ids=lambda path: path.name)
@@ -39,3 +39,44 @@ def test_it_opens_whole_and_resumes(here, tmp_path, stored, state, rows):
     checks.assert_each_step_once(experiment, trials=3, steps=3)
     assert tuner._local_tuner._run_config.callbacks[0].results == 9
     assert len(tuner._local_tuner._tune_config.scheduler.trials) == 3
+
+
+def resume(experiment, run, **options):
+    """Returns how many results the experiment's callback has had, from its very start."""
+    tuner = tune.Tuner.restore(str(experiment), run.trainable, **options)
+    assert not tuner.fit().errors
+    assert tune_durable.open_experiment(experiment).finished
+    assert command_line(["verify", str(experiment)]) == 0
+    for trial in tune_durable.open_experiment(experiment).trials:
+        checks.assert_logs_agree(experiment / trial.folder)
+    return tuner._local_tuner._run_config.callbacks[0].results
+
+
+@pytest.mark.parametrize("name", [name for name in formats.EXPERIMENTS if name != "two-runs"])
+def test_it_resumes_to_the_rows_of_an_undisturbed_run(here, tmp_path, name):
+    experiment, (run,) = formats.copy_of(name, tmp_path), formats.EXPERIMENTS[name]
+    undisturbed = formats.undisturbed(name, 1)
+    if not run.kills:
+        tune_durable.install()  # Only an unfinished experiment brings the package in by itself.
+
+    results = resume(experiment, run, resume_errored=name == "failed")
+
+    assert formats.rows_by_trial(experiment) == undisturbed
+    assert results == sum(map(len, undisturbed))
+
+
+def test_of_two_runs_the_later_resumes_in_place_and_the_earlier_from_an_export(here, tmp_path):
+    experiment, exported = formats.copy_of("two-runs", tmp_path), tmp_path / "exported"
+    earlier, later = formats.EXPERIMENTS["two-runs"]
+    earlier_rows = formats.rows_by_trial(experiment, run=1)
+
+    resume(experiment, later)
+
+    assert formats.rows_by_trial(experiment) == formats.undisturbed("two-runs", 2)
+    assert formats.rows_by_trial(experiment, run=1) == earlier_rows
+    assert command_line(["export", str(experiment), str(exported), "--run=1"]) == 0
+    tune_durable.install()
+
+    resume(exported, earlier)
+
+    assert formats.rows_by_trial(exported) == formats.undisturbed("two-runs", 1)

@@ -139,6 +139,13 @@ STATUS = {
     "other_runs": list,
     "notices": list,
 }
+OTHER_RUN = {
+    "run": int,
+    "trials": int,
+    "finished": bool,
+    "commit_age_seconds": NUMBER,
+    "error": str | NONE,
+}
 FINDING = {"part": str, "path": str, "problem": str}
 VERIFY = {
     **dict.fromkeys(["run", "journal_objects", "checkpoints", "view_files"], int),
@@ -329,6 +336,7 @@ def test_the_command_tells_its_version(capsys):
 
 def test_status_keeps_its_json_keys(json_of):
     assert_shape(json_of("status", FINISHED), STATUS)
+    assert_shape(json_of("status", STORED / "two-runs")["other_runs"], [OTHER_RUN])
 
 
 def test_verify_keeps_its_json_keys(json_of, copy):

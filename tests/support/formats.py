@@ -1,0 +1,117 @@
+"""The experiments in `tests/formats/<version>/`, and how each was made.
+
+The release that wrote a version of the format stored them, on the oldest Ray and Python that it
+supported, so that all later ones must open them. Never rewrite one. `store_formats` makes them
+from the table below; beside each, `<name>.json` has the rows of its runs when nothing disturbs
+them. Their pickles name classes of `tests.support.searches`, which must therefore stay. The one
+edit by hand: in Ray's `basic-variant-state` files, the path of `argparse.py` is cut to that name.
+"""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+import tune_durable
+from tests.support import searches
+
+FOLDER = Path(__file__).parents[1] / "formats"
+#: Where they were made. A trial that is planned to fail does so while `BROKEN` exists.
+WORKSHOP = Path("/tmp/format-1")
+BROKEN = WORKSHOP / "broken"
+COLUMNS = ["config/x", "training_iteration", "step", "score"]
+
+
+class ColonTrainer(searches.Trainer):
+    """Names its weights as TensorFlow does."""
+
+    def save_checkpoint(self, checkpoint_dir):
+        Path(checkpoint_dir, "w:0.npy").write_text(json.dumps([self.steps, self.value]))
+
+    def load_checkpoint(self, checkpoint):
+        self.steps, self.value = json.loads(Path(checkpoint, "w:0.npy").read_text())
+
+
+@dataclass
+class Run:
+    spec: dict
+    #: Each trial's status and number of rows, as stored.
+    trials: list[tuple[str, int]]
+    #: For each driver in turn, the result at which it got SIGKILL. With none, the run ended.
+    kills: tuple[int, ...] = ()
+
+    @property
+    def trainable(self):
+        return ColonTrainer if self.spec.get("colon") else searches.trainable_of(self.spec)
+
+
+def _spec(steps, every, pause=0.1, fail=None, **search):
+    config = {"steps": steps, "every": every, "pause": pause, **({"fail": fail} if fail else {})}
+    return {"at_once": 1, "keep": 1, "config": config, **search}
+
+
+DONE, RUNNING, PAUSED, ERROR = "TERMINATED", "RUNNING", "PAUSED", "ERROR"
+_CLASS = {"class": True}
+_FAILS_ONCE = {"at": 3, "while": str(BROKEN), "once": True}
+EXPERIMENTS = {
+    # Optuna is past its random trials. ASHA's rungs from before the kill stop the last two early.
+    "asha-optuna": [
+        Run(
+            _spec(6, 2, samples=6, scheduler="asha", searcher="optuna"),
+            [(DONE, 6), (DONE, 6), (RUNNING, 4)],
+            kills=(18,),
+        )
+    ],
+    # Past the first exploit; some trials are paused until the others reach the second.
+    "pbt": [
+        Run(
+            _spec(6, 1, grid=[0.2, 0.9, 0.4, 0.7], scheduler="pbt-sync", at_once=None, **_CLASS),
+            [(PAUSED, 4), (PAUSED, 4), (PAUSED, 4), (RUNNING, 2)],
+            kills=(15,),
+        )
+    ],
+    # Killed, resumed and killed again, so two drivers wrote its journal.
+    "class": [
+        Run(_spec(5, 2, grid=[0.3, 0.5, 0.7], **_CLASS), [(DONE, 5), (RUNNING, 3)], kills=(4, 6))
+    ],
+    # Compacted twice: the first commits are gone, and their rows are in segments alone.
+    "compacted": [
+        Run(_spec(58, 26, pause=0.2, grid=[0.3, 0.5]), [(DONE, 58), (RUNNING, 54)], kills=(113,))
+    ],
+    # It ended, with a trial that raised at the step after its checkpoint.
+    "failed": [Run(_spec(4, 2, fail=_FAILS_ONCE, grid=[0.3, 0.5]), [(ERROR, 2), (DONE, 4)])],
+    "two-runs": [
+        Run(_spec(4, 2, pause=0.3, grid=[0.3, 0.5]), [(DONE, 4), (RUNNING, 3)], kills=(8,)),
+        Run(_spec(3, 1, pause=0.3, grid=[0.6]), [(RUNNING, 2)], kills=(3,)),
+    ],
+    # A tar file, since Windows cannot check such a name out.
+    "colon": [
+        Run(
+            _spec(4, 2, pause=0.3, grid=[0.3, 0.5], colon=True, **_CLASS),
+            [(DONE, 4), (RUNNING, 3)],
+            kills=(8,),
+        )
+    ],
+}
+
+
+def copy_of(name, folder, version=1):
+    source = FOLDER / str(version) / name
+    if source.is_dir():
+        return shutil.copytree(source, folder / name)
+    shutil.unpack_archive(source.with_suffix(".tar"), folder, filter="data")
+    return folder / name
+
+
+def rows_by_trial(experiment, run=None):
+    opened = tune_durable.open_experiment(experiment, run=run)
+    frames = [opened.results(trial.id).reindex(columns=COLUMNS) for trial in opened.trials]
+    return [frame.to_numpy().tolist() for frame in frames]
+
+
+def undisturbed(name, run, version=1):
+    """The rows of each trial. The last digits of a float may depend on the machine."""
+    trials = json.loads((FOLDER / str(version) / f"{name}.json").read_text())[run - 1]
+    return [[pytest.approx(row, rel=1e-9) for row in rows] for rows in trials]
