@@ -5,6 +5,7 @@ from tests.simulation.model import CHECKPOINT_FILES, State, require
 from tune_durable.errors import DamagedJournalError, LeaseHeldError, LeaseLostError, StorageError
 from tune_durable.journal.lease import BEATS_PER_TIMEOUT, Lease
 from tune_durable.journal.moment import GARBAGE, Change, Edit
+from tune_durable.journal.names import DIGEST
 from tune_durable.journal.reader import read_files, read_moment
 from tune_durable.journal.writer import JournalWriter
 
@@ -103,6 +104,9 @@ class Driver:
         change.records[f"trial/{self.captures % 3}"] = None if draw() < 0.2 else stamp.encode()
         if draw() < 0.2:
             change.records["searcher"] = _SEARCHER + stamp.encode()
+        if draw() < 0.3 and "ballast" not in old.records:
+            # A snapshot this heavy is not worth repeating, so digests are written.
+            change.records["ballast"] = self.random.randbytes(3000)
         self.change_files(state, change)
         if draw() < 0.6:
             state.checkpoints += (self.upload(f"trial/checkpoint-{stamp}"),)
@@ -139,6 +143,7 @@ class Driver:
         self.commit(self.due)
         with self.mishaps.inside("a compaction"):
             self.writer.compact_if_due()
+        self.seen["digests"] += self.writer.moment.head.kind == DIGEST
         self.writer.prune()
 
     def upload(self, folder):

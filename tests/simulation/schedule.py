@@ -13,7 +13,9 @@ from tests.simulation.model import STRAYS, Model, Violation, require
 from tests.simulation.store import FAULTS, Connection, Stored, Weather
 from tests.simulation.world import Process, World
 from tune_durable.errors import DamagedJournalError, StorageError
-from tune_durable.journal.reader import VanishedError, read_files, read_moment
+from tune_durable.journal.cursor import Cursor
+from tune_durable.journal.moment import Moment
+from tune_durable.journal.reader import VanishedError, read_files
 from tune_durable.journal.writer import Compaction
 from tune_durable.storage.retry import RetryingStore
 
@@ -33,10 +35,11 @@ class Schedule:
             rate, faults or ["freeze"], draw.random() < 0.5, 4 * LEASE_TIMEOUT, self.seen
         )
         self.compaction = Compaction(
-            most_commits=draw.randint(1, 3),
+            most_commits=draw.randint(1, 4),
             least_bytes=draw.choice([0, 1 << 20]),
             segment_bytes=draw.choice([8, 30, 1000]),
             segments_merged=draw.randint(2, 3),
+            block_bytes=draw.choice([4, 1000]),
         )
 
     def run(self):
@@ -44,7 +47,7 @@ class Schedule:
             self.stored.write(path, b"stray")
         start = 0.0
         for _ in range(self.random.randint(2, 3)):
-            self.start_driver(self.random.randint(2, 7), start)
+            self.start_driver(self.random.randint(2, 9), start)
             start += self.random.choice([0.1, 6, 12]) * self.random.random()
         self.start_reader(self.random.uniform(0, start + 4))
         self.world.run()
@@ -73,20 +76,36 @@ class Schedule:
     def start_reader(self, delay):
         process, store = self.connect()
 
+        cursor, known, files, stale = Cursor(store, width=1), {}, {}, set()
+
         def read():
-            promised = self.model.promised
+            """It keeps a copy of its own, and reads again only what the cursor names."""
+            promised, before = self.model.promised, cursor.moment
             try:
-                moment = read_moment(store, width=1)
-                files = moment and read_files(store, moment, width=1)
+                changed = cursor.advance()
+                stale.update(changed.files)
+                moment = cursor.moment or Moment()
+                known.update({key: moment.records.get(key) for key in changed.records})
+                fresh = read_files(store, moment, stale.__contains__, width=1)
             except (VanishedError, StorageError):
                 self.seen["reads to repeat"] += 1
+                return
             except DamagedJournalError as error:
                 raise Violation(f"a reader found damage: {error}") from error
-            else:
-                self.model.check_read(moment, files, promised)
-                self.seen["reads"] += 1
+            while stale:
+                files.pop(stale.pop(), None)
+            files.update(fresh)
+            present = {key: value for key, value in known.items() if value is not None}
+            require(present == moment.records, "a cursor did not name a record that changed")
+            self.model.check_read(cursor.moment, files, promised)
+            self.seen["reads by cursor" if moment is before and changed else "reads"] += 1
 
-        process.start(read, delay)
+        def keep_reading():
+            for _ in range(self.random.randint(1, 6)):
+                read()
+                process.sleep(self.random.random() * 2)
+
+        process.start(keep_reading, delay)
 
     def resume_in_calm(self):
         """Whatever happened, a newcomer gets the lease and the newest whole moment."""

@@ -14,6 +14,7 @@ from tune_durable.errors import (
     UnsafePathError,
 )
 from tune_durable.journal import frame
+from tune_durable.journal.cursor import Cursor
 from tune_durable.journal.moment import GARBAGE, Change, Edit
 from tune_durable.journal.names import BEATS, CLAIMS, COMMIT, JOURNAL, ROOT, SEGMENT, SNAPSHOT
 from tune_durable.journal.reader import VanishedError, list_runs, read_files, read_moment
@@ -33,6 +34,7 @@ COMPACTIONS = st.fixed_dictionaries(
         "least_bytes": st.sampled_from([0, 1 << 20]),
         "segment_bytes": st.sampled_from([7, 40, 1000]),
         "segments_merged": st.integers(2, 3),
+        "block_bytes": st.sampled_from([5, 1000]),
     }
 )
 CHECKPOINT = "trial/checkpoint_000000"
@@ -44,10 +46,12 @@ def store():
 
 
 @seeded(150)
-@given(st.lists(STEPS, min_size=4, max_size=20), COMPACTIONS)
-def test_whatever_is_committed_is_read_back(steps, compaction):
-    store, records, files, pending = MemoryStore(), {}, {}, Change()
-    writer = take_over(store, **compaction)
+@given(st.lists(STEPS, min_size=4, max_size=20), COMPACTIONS, st.sampled_from([1, 5000]))
+def test_whatever_is_committed_is_read_back(steps, compaction, ballast):
+    # Behind a heavy snapshot, commits are merged into digests.
+    records = {"ballast": random.Random(0).randbytes(ballast)}
+    store, files, pending = MemoryStore(), {}, Change(dict(records))
+    writer, cursor = take_over(store, **compaction), Cursor(store, width=1)
     for values, cuts, removed, action in steps:
         files = {path: data for path, data in files.items() if path not in removed}
         edits = {
@@ -64,6 +68,10 @@ def test_whatever_is_committed_is_read_back(steps, compaction):
         moment = read_moment(store, width=1)
         assert (moment.records, moment.dropped) == (records, {})
         assert read_files(store, moment, width=1) == files
+        one = {path: data for path, data in files.items() if path == "t/one"}
+        assert read_files(store, moment, "t/one".__eq__, width=1) == one
+        cursor.advance()
+        assert cursor.moment == moment
         if action == "commit and restart":
             writer = take_over(store, **compaction)
 

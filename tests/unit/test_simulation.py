@@ -20,6 +20,8 @@ SITUATIONS = (
     "collected",
     "mirrored",
     "reads",
+    "reads by cursor",
+    "digests",
     "files removed",
     "mishaps in a capture",
     "mishaps in a commit",

@@ -1,21 +1,26 @@
-"""Commits, snapshots and segments as bytes. docs/format.md specifies the result."""
+"""The journal's objects as bytes. docs/format.md specifies the result."""
 
 import json
 import struct
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 from tune_durable.errors import DamagedJournalError
 from tune_durable.journal import frame
-from tune_durable.journal.moment import Change, Edit, Moment, Segment
+from tune_durable.journal.moment import Block, Change, Edit, Moment, Segment, size_of
 from tune_durable.journal.names import SEGMENT, ObjectName
 from tune_durable.storage.base import check_path
 
 Value = TypeVar("Value")
 _INDEX_SIZE = struct.Struct(">Q")
 _SMALLEST_PATCHED = 1024
+_BLOCKS_MAGIC = b"TUNESEG\n"
+_BLOCKS_HEADER = struct.Struct(">8sQ")
+_BLOCK_SIZE = struct.Struct(">Q")
 
 
 class Patch(NamedTuple):
@@ -37,7 +42,7 @@ class JournalObject:
     #: Sizes of the files whose edits went straight into those segments.
     file_sizes: dict[str, int] = field(default_factory=dict)
 
-    def patch_against(self, old: Mapping[str, bytes]) -> None:
+    def patch_against(self, old: Mapping[str, bytes | None]) -> None:
         """Turns each large record that had a value before into a patch."""
         for key, value in list(self.change.records.items()):
             if value and len(value) >= _SMALLEST_PATCHED and old.get(key):
@@ -55,8 +60,7 @@ class JournalObject:
             records[key] = frame.decompress(patch.data, patch.size, moment.records[key])
         moment.apply(replace(self.change, records=records))
         if self.segments is not None:
-            moment.segments, moment.recent_edits = list(self.segments), {}
-            moment.file_sizes.update(self.file_sizes)
+            moment.settle(self.segments, self.file_sizes)
         moment.chain.append(self.name)
         moment.written_at = self.written_at
 
@@ -78,6 +82,7 @@ def encode(item: JournalObject) -> bytes:
     if item.segments is not None:
         index["segments"] = [[str(each.name), each.size, each.level] for each in item.segments]
         index["sizes"] = item.file_sizes
+        index["blocks"] = {str(each.name): each.blocks for each in item.segments if each.blocks}
     text = json.dumps(index, separators=(",", ":")).encode()
     blobs = [
         *records.values(),
@@ -87,7 +92,57 @@ def encode(item: JournalObject) -> bytes:
     return frame.seal(b"".join([_INDEX_SIZE.pack(len(text)), text, *blobs]))
 
 
+def fingerprint(path: str) -> str:
+    """Two paths that share one only cost a needless read."""
+    return f"{zlib.crc32(path.encode(errors='surrogatepass')):08x}"
+
+
+def encode_segment(
+    name: ObjectName, batches: Sequence[dict[str, Edit]]
+) -> tuple[bytes, tuple[Block, ...]]:
+    """Each batch becomes a block. No path may be in two of them."""
+    parts = [encode(JournalObject(name, change=Change(edits=edits))) for edits in batches]
+    blocks = tuple(
+        Block(len(part), " ".join(map(fingerprint, edits)))
+        for part, edits in zip(parts, batches, strict=True)
+    )
+    if len(parts) > 1:
+        table = (_BLOCK_SIZE.pack(len(part)) for part in parts)
+        parts = [_BLOCKS_HEADER.pack(_BLOCKS_MAGIC, len(parts)), *table, *parts]
+    return b"".join(parts), blocks
+
+
+def block_ranges(sizes: Sequence[int]) -> list[tuple[int, int]]:
+    """Where in their segment the blocks of these sizes start and end."""
+    table = _BLOCKS_HEADER.size + _BLOCK_SIZE.size * len(sizes) if len(sizes) > 1 else 0
+    return list(pairwise(accumulate(sizes, initial=table)))
+
+
+def decode_blocks(name: ObjectName, blocks: Iterable[bytes]) -> dict[str, Edit]:
+    edits, size = {}, 0
+    for block in blocks:
+        edits.update(more := _decode_object(name, block).change.edits)
+        if (size := size + size_of(more)) > frame.MAX_UNPACKED_BYTES:
+            raise DamagedJournalError("its blocks unpack past the limit")
+    return edits
+
+
 def decode(name: ObjectName, data: bytes) -> JournalObject:
+    if name.kind != SEGMENT or not data.startswith(_BLOCKS_MAGIC):
+        return _decode_object(name, data)
+    try:
+        _, count = _BLOCKS_HEADER.unpack_from(data)
+        table = data[_BLOCKS_HEADER.size : _BLOCKS_HEADER.size + _BLOCK_SIZE.size * count]
+        ranges = block_ranges([size for (size,) in _BLOCK_SIZE.iter_unpack(table)])
+    except struct.error:
+        ranges = []
+    if not ranges or ranges[-1][1] != len(data):
+        raise DamagedJournalError("it is cut short or altered: its blocks do not add up")
+    edits = decode_blocks(name, (data[start:end] for start, end in ranges))
+    return JournalObject(name, change=Change(edits=edits))
+
+
+def _decode_object(name: ObjectName, data: bytes) -> JournalObject:
     body = frame.unseal(data)
     position = 0
 
@@ -114,8 +169,12 @@ def decode(name: ObjectName, data: bytes) -> JournalObject:
             map(check_path, typed(index.get("removed_files", []), list))
         )
         if "segments" in index:
+            blocks = {
+                text: tuple(Block(_count(size), typed(paths, str)) for size, paths in described)
+                for text, described in index.get("blocks", {}).items()
+            }
             item.segments = [
-                Segment(_name(text), _count(size), _count(level))
+                Segment(_name(text), _count(size), _count(level), blocks.get(text, ()))
                 for text, size, level in index["segments"]
             ]
             item.file_sizes = {check_path(path): _count(n) for path, n in index["sizes"].items()}

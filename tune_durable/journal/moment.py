@@ -4,12 +4,14 @@ A moment is a set of named records and a set of files. The journal gives meaning
 except that a record `garbage/<folder>` asks for that folder to be deleted.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tune_durable.errors import DamagedJournalError
 from tune_durable.journal.names import ObjectName
+
+Value = TypeVar("Value")
 
 GARBAGE = "garbage/"
 
@@ -23,6 +25,10 @@ class Edit(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + len(self.data)
+
+
+def size_of(edits: Mapping[str, Edit]) -> int:
+    return sum(len(edit.data) for edit in edits.values())
 
 
 def merge_edits(
@@ -62,12 +68,43 @@ class Change:
         self.removed_files |= newer.removed_files
 
 
+@dataclass
+class Changed:
+    """What differs between two moments. A key or a path that the later one lacks was removed."""
+
+    records: set[str] = field(default_factory=set)
+    files: set[str] = field(default_factory=set)
+
+    def __bool__(self) -> bool:
+        return bool(self.records or self.files)
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Mark:
+    """A point in a moment's past. Marks lead forwards only, so those nobody holds are freed."""
+
+    #: What changed on the way to this point.
+    records: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    next: "Mark | None" = None
+
+
+class Block(NamedTuple):
+    """A part of a segment that can be read by itself."""
+
+    size: int
+    #: The fingerprints of the paths that it holds, with spaces between them.
+    fingerprints: str
+
+
 class Segment(NamedTuple):
     """An immutable batch of edits. `level` counts how often its content has been merged."""
 
     name: ObjectName
     size: int
     level: int
+    #: Empty if not known, and then the segment is read whole.
+    blocks: tuple[Block, ...] = ()
 
 
 @dataclass
@@ -77,7 +114,7 @@ class Moment:
     #: The files are what the segments' edits, in order, and then `recent_edits` make of them.
     segments: list[Segment] = field(default_factory=list)
     recent_edits: dict[str, Edit] = field(default_factory=dict)
-    #: The snapshot and the commits after it that make up this moment.
+    #: The snapshot, and the digests and commits after it that make up this moment.
     chain: list[ObjectName] = field(default_factory=list)
     #: When the last of them was written, by its writer's clock.
     written_at: float = 0.0
@@ -85,10 +122,17 @@ class Moment:
     dropped: dict[ObjectName, str] = field(default_factory=dict)
     #: Segments that were listed as too large to fetch.
     oversized: frozenset[ObjectName] = frozenset()
+    #: Keep it to ask `changed_since` later.
+    mark: Mark = field(default_factory=Mark, compare=False, repr=False)
 
     @property
     def head(self) -> ObjectName:
         return self.chain[-1]
+
+    @property
+    def objects(self) -> set[ObjectName]:
+        """All that a reader of this moment needs."""
+        return {*self.chain, *(segment.name for segment in self.segments)}
 
     def check(self, change: Change) -> None:
         """Raises if `change` does not fit this moment."""
@@ -108,6 +152,32 @@ class Moment:
             else:
                 self.records[key] = value
         self.file_sizes.update((path, edit.end) for path, edit in change.edits.items())
+        self._note(change.records, [*change.edits, *change.removed_files])
+
+    def settle(self, segments: Sequence[Segment], sizes: Mapping[str, int]) -> None:
+        """From now on, `segments` hold all of the files' bytes."""
+        known = {segment.name: segment.blocks for segment in self.segments}
+        self.segments = [s._replace(blocks=s.blocks or known.get(s.name, ())) for s in segments]
+        self.recent_edits = {}
+        self.file_sizes.update(sizes)
+        self._note((), sizes)
+
+    def is_changed_by(self, change: Change) -> bool:
+        return (
+            any(self.records.get(key) != value for key, value in change.records.items())
+            or any(path in self.file_sizes for path in change.removed_files)
+            or any(e.data or e.offset != self.file_sizes.get(p) for p, e in change.edits.items())
+        )
+
+    def changed_since(self, mark: Mark | None) -> Changed | None:
+        """It costs what changed. None if `mark` is not of this moment's past."""
+        changed = Changed()
+        while mark is not self.mark:
+            if not (mark := mark and mark.next):
+                return None
+            changed.records.update(mark.records)
+            changed.files.update(mark.files)
+        return changed
 
     def under(self, prefix: str) -> dict[str, bytes]:
         """The records whose keys start with `prefix`, by the rest of the key."""
@@ -115,11 +185,35 @@ class Moment:
         return {key[skip:]: value for key, value in self.records.items() if key.startswith(prefix)}
 
     def copy(self) -> "Moment":
+        """A moment with a future of its own."""
+        return replace(self.reflection(), mark=Mark())
+
+    def reflection(self, earlier: "Moment | None" = None) -> "Moment":
+        """A copy to read from. If it may use up an `earlier` one, it costs what changed."""
+        if earlier and (changed := self.changed_since(earlier.mark)) is not None:
+            records = _updated(earlier.records, self.records, changed.records)
+            sizes = _updated(earlier.file_sizes, self.file_sizes, changed.files)
+        else:
+            records, sizes = dict(self.records), dict(self.file_sizes)
         return replace(
             self,
-            records=dict(self.records),
-            file_sizes=dict(self.file_sizes),
+            records=records,
+            file_sizes=sizes,
             segments=list(self.segments),
             recent_edits=dict(self.recent_edits),
             chain=list(self.chain),
         )
+
+    def _note(self, records: Iterable[str], files: Iterable[str]) -> None:
+        mark = Mark(tuple(records), tuple(files))
+        self.mark.next = mark
+        self.mark = mark
+
+
+def _updated(old: dict[str, Value], new: Mapping[str, Value], keys: set[str]) -> dict[str, Value]:
+    for key in keys:
+        if key in new:
+            old[key] = new[key]
+        else:
+            old.pop(key, None)
+    return old

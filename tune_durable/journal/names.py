@@ -1,6 +1,7 @@
 """Where the journal's objects lie, and the order that their names give them."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tune_durable.storage.base import Store
@@ -10,9 +11,11 @@ JOURNAL = f"{ROOT}/journal"
 CLAIMS = f"{ROOT}/claims"
 BEATS = f"{ROOT}/beats"
 
-COMMIT, SNAPSHOT, SEGMENT = "commit", "snapshot", "segment"
+COMMIT, DIGEST, SNAPSHOT, SEGMENT = "commit", "digest", "snapshot", "segment"
 _OBJECT = re.compile(
-    r"(\d{6,12})-([0-9a-f]{16})-(\d{10})-run(\d{1,9})\.(commit|snapshot|segment)", re.ASCII
+    r"(\d{6,12})-([0-9a-f]{16})-(\d{10})-run(\d{1,9})\."
+    r"(?:(commit|snapshot|segment)|([1-9]\d{0,9})\.digest)",
+    re.ASCII,
 )
 
 
@@ -27,15 +30,27 @@ class Driver(NamedTuple):
 
 
 class ObjectName(NamedTuple):
-    """Sorts oldest first; a snapshot follows the commit whose moment it repeats."""
+    """Sorts oldest first; a digest or a snapshot follows the commit whose moment it repeats."""
 
     driver: Driver
     sequence: int
     kind: str
     run: int
+    #: How many commits a digest stands for.
+    span: int = 0
 
     def __str__(self) -> str:
-        return f"{self.driver}-{self.sequence:010d}-run{self.run}.{self.kind}"
+        ending = f"{self.span}.{self.kind}" if self.span else self.kind
+        return f"{self.driver}-{self.sequence:010d}-run{self.run}.{ending}"
+
+    @property
+    def base(self) -> int:
+        """The sequence of the moment that a commit or a digest applies to."""
+        return self.sequence - (self.span or 1)
+
+    def original(self, sequence: int) -> "ObjectName":
+        """The object with which the same driver first stored the moment at `sequence`."""
+        return ObjectName(self.driver, sequence, COMMIT if sequence else SNAPSHOT, self.run)
 
     @property
     def path(self) -> str:
@@ -45,7 +60,8 @@ class ObjectName(NamedTuple):
     def parse(cls, text: str) -> "ObjectName | None":
         if not (match := _OBJECT.fullmatch(text)):
             return None
-        name = cls(Driver(int(match[1]), match[2]), int(match[3]), match[5], int(match[4]))
+        driver = Driver(int(match[1]), match[2])
+        name = cls(driver, int(match[3]), match[5] or DIGEST, int(match[4]), int(match[6] or 0))
         return name if str(name) == text else None
 
 
@@ -56,3 +72,13 @@ def list_objects(store: Store) -> dict[ObjectName, int]:
         for entry in store.list(JOURNAL)
         if not entry.is_folder and (name := ObjectName.parse(entry.name))
     }
+
+
+def route(names: Iterable[ObjectName], start: int) -> list[ObjectName]:
+    """The fewest of one driver's commits and digests that lead on from the sequence `start`."""
+    furthest = {name.base: name for name in sorted(names) if name.kind in (COMMIT, DIGEST)}
+    steps = []
+    while name := furthest.get(start):
+        steps.append(name)
+        start = name.sequence
+    return steps

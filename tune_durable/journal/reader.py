@@ -4,17 +4,19 @@ The greatest name marks the newest driver. That driver began with a snapshot, so
 suffice, and whatever a replaced driver writes later sorts below them and is never looked at.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tune_durable.errors import DamagedJournalError
 from tune_durable.journal import codec, frame
-from tune_durable.journal.moment import Edit, Moment
-from tune_durable.journal.names import COMMIT, SEGMENT, SNAPSHOT, ObjectName, list_objects
+from tune_durable.journal.moment import Edit, Moment, Segment
+from tune_durable.journal.names import SEGMENT, SNAPSHOT, ObjectName, list_objects, route
 from tune_durable.storage.base import Store, join
 from tune_durable.threads import PARALLEL_REQUESTS, parallel_map
 
 _MOST_ATTEMPTS = 20
 _SEGMENT_BYTES_AT_ONCE = 128 << 20
+_MOST_RANGES = 3
 _TOO_LARGE = f"it is past the limit of {frame.MAX_STORED_BYTES >> 20} MiB"
 
 
@@ -41,7 +43,7 @@ def read_moment(
     previous = None
     for _ in range(_MOST_ATTEMPTS):
         sizes = list_objects(store)
-        reading = _Reading(store, sizes, width)
+        reading = Reading(store, sizes, width)
         moment = reading.newest_moment(run)
         # A listing taken beside a live writer can have holes, so trouble counts only once a
         # second look finds the same.
@@ -62,11 +64,11 @@ def read_moment(
         )
     if moment:
         moment.dropped = reading.damage
-        moment.oversized = frozenset(n for n in sizes if sizes[n] > frame.MAX_STORED_BYTES)
+        moment.oversized = reading.oversized
     return moment
 
 
-class _Reading:
+class Reading:
     """One attempt, on one listing."""
 
     def __init__(self, store: Store, sizes: Mapping[ObjectName, int], width: int) -> None:
@@ -75,6 +77,9 @@ class _Reading:
         self.vanished: set[ObjectName] = set()
         #: A damaged object that hides later work.
         self.fatal: ObjectName | None = None
+        self.oversized = frozenset(name for name in sizes if sizes[name] > frame.MAX_STORED_BYTES)
+        #: None for what is damaged.
+        self.fetched: dict[ObjectName, codec.JournalObject | None] = {}
 
     def newest_moment(self, run: int | None) -> Moment | None:
         names = sorted(n for n in self._sizes if n.kind != SEGMENT and run in (None, n.run))
@@ -95,28 +100,52 @@ class _Reading:
             ]
         return None
 
+    def fetch(self, names: Sequence[ObjectName]) -> None:
+        missing = [name for name in names if name not in self.fetched]
+        loaded = parallel_map(self._load, missing, self._width)
+        self.fetched.update(zip(missing, loaded, strict=True))
+
+    def apply(self, name: ObjectName, moment: Moment) -> bool:
+        """Whether the fetched object is whole and fits. If not, `moment` is as it was."""
+        if not (item := self.fetched[name]):
+            return False
+        try:
+            if moment.chain and item.parent != name.original(moment.head.sequence):
+                raise DamagedJournalError("it names another parent")
+            item.apply_to(moment)
+        except DamagedJournalError as error:
+            self.damage[name] = str(error)
+            return False
+        return True
+
     def _moment_of_driver(self, own: Sequence[ObjectName]) -> Moment | None:
         for snapshot in reversed([name for name in own if name.kind == SNAPSHOT]):
-            commits = [name for name in own if name.kind == COMMIT and name > snapshot]
-            base, *later = parallel_map(self._load, [snapshot, *commits], self._width)
-            moment = Moment()
-            if not (base and self._apply(base, moment)):
-                continue
-            whole = {item.name.sequence: item for item in later if item}
-            while item := whole.pop(moment.head.sequence + 1, None):
-                if not self._apply(item, moment):
-                    break
-            if own[-1].sequence > moment.head.sequence:
-                broken = moment.head._replace(sequence=moment.head.sequence + 1, kind=COMMIT)
-                self.damage.setdefault(broken, "it is missing")
-                if whole:
-                    self.fatal = self.fatal or broken
-            return moment
+            self.fetch([snapshot, *route(own, snapshot.sequence)])
+            if self.apply(snapshot, moment := Moment()):
+                self._follow(own, moment)
+                return moment
         return None
+
+    def _follow(self, own: Sequence[ObjectName], moment: Moment) -> None:
+        # A damaged digest has a way round it for as long as the objects that it merged are kept.
+        while steps := route((n for n in own if n not in self.damage), moment.head.sequence):
+            self.fetch(steps)
+            for name in steps:
+                if not self.apply(name, moment):
+                    break
+        reached = moment.head.sequence
+        if own[-1].sequence > reached:
+            later = [name for name in own if name.sequence > reached and name.kind != SNAPSHOT]
+            blocking = (name for name in later if name.base == reached)
+            broken = next(blocking, moment.head.original(reached + 1))
+            self.damage.setdefault(broken, "it is missing")
+            self.fetch(later)
+            if any(name not in self.damage for name in later):
+                self.fatal = self.fatal or broken
 
     def _load(self, name: ObjectName) -> codec.JournalObject | None:
         try:
-            if self._sizes[name] > frame.MAX_STORED_BYTES:
+            if name in self.oversized:
                 raise DamagedJournalError(_TOO_LARGE)
             return codec.decode(name, self._store.get(name.path))
         except FileNotFoundError:
@@ -126,37 +155,47 @@ class _Reading:
             self.damage[name] = str(error)
         return None
 
-    def _apply(self, item: codec.JournalObject, moment: Moment) -> bool:
-        try:
-            if moment.chain and item.parent != moment.head._replace(kind=_kind_at(moment.head)):
-                raise DamagedJournalError("it names another parent")
-            item.apply_to(moment)
-        except DamagedJournalError as error:
-            self.damage[item.name] = str(error)
-            return False
-        return True
 
-
-def _kind_at(name: ObjectName) -> str:
-    return COMMIT if name.sequence else SNAPSHOT
-
-
-def _snapshot_before(commit: ObjectName) -> ObjectName:
-    return commit._replace(sequence=max(commit.sequence - 1, 0), kind=SNAPSHOT)
+def _snapshot_before(name: ObjectName) -> ObjectName:
+    return name.original(max(name.base, 0))._replace(kind=SNAPSHOT)
 
 
 def _describe(store: Store, name: ObjectName, problem: object) -> str:
     return f"{join(store.label, name.path)} is damaged: {problem}."
 
 
-def read_segment(store: Store, name: ObjectName) -> dict[str, Edit]:
-    advice = "It holds result rows: restore it from a copy or a mirror."
+def read_segment(store: Store, segment: Segment, wanted: set[str] | None = None) -> dict[str, Edit]:
+    """All of its edits, or at least those of the paths with the `wanted` fingerprints."""
+    name, advice = segment.name, "It holds result rows: restore it from a copy or a mirror."
+    places = codec.block_ranges([block.size for block in segment.blocks])
+    needed = [
+        place
+        for block, place in zip(segment.blocks, places, strict=True)
+        if wanted is None or not wanted.isdisjoint(block.fingerprints.split())
+    ]
     try:
-        return codec.decode(name, store.get(name.path)).change.edits
+        if needed == places:
+            return codec.decode(name, store.get(name.path)).change.edits
+        return codec.decode_blocks(name, _fetch_ranges(store, name.path, needed))
     except FileNotFoundError:
         raise VanishedError(f"{_describe(store, name, 'it is missing')} {advice}") from None
     except DamagedJournalError as error:
         raise DamagedJournalError(f"{_describe(store, name, error)} {advice}") from None
+
+
+def _fetch_ranges(store: Store, path: str, ranges: Sequence[tuple[int, int]]) -> Iterator[bytes]:
+    runs: list[list[tuple[int, int]]] = []
+    for start, end in ranges:
+        if not runs or runs[-1][-1][1] != start:
+            runs.append([])
+        runs[-1].append((start, end))
+    # Past a few requests, one with gaps in it is the faster.
+    for run in runs if len(runs) <= _MOST_RANGES else [list(ranges)]:
+        first, last = run[0][0], run[-1][1]
+        if last > frame.MAX_STORED_BYTES:
+            raise DamagedJournalError(_TOO_LARGE)
+        data = store.get_range(path, first, last - first)
+        yield from (data[start - first : end - first] for start, end in run)
 
 
 def read_files(
@@ -165,12 +204,12 @@ def read_files(
     wanted: Callable[[str], bool] = lambda _: True,
     width: int = PARALLEL_REQUESTS,
 ) -> dict[str, bytes]:
-    """The content, at `moment`, of the files whose paths are `wanted`."""
+    """The content, at `moment`, of the files whose paths are `wanted`. It costs what it returns."""
     files = {path: bytearray() for path in moment.file_sizes if wanted(path)}
     recent = moment.recent_edits
-    all_recent = all(path in recent and not recent[path].offset for path in files)
-    for edits in [recent] if all_recent else _all_edits(store, moment, width):
-        for path in files.keys() & edits.keys():
+    older = {path for path in files if path not in recent or recent[path].offset}
+    for edits in itertools.chain(_older_edits(store, moment, older, width), [recent]):
+        for path in edits.keys() & (files.keys() if edits is recent else older):
             if edits[path].offset > len(files[path]):
                 raise DamagedJournalError(f"The journal of {store.label} lacks part of {path!r}.")
             files[path][edits[path].offset :] = edits[path].data
@@ -180,15 +219,16 @@ def read_files(
     return {path: bytes(files.pop(path)) for path in list(files)}
 
 
-def _all_edits(store: Store, moment: Moment, width: int) -> Iterator[Mapping[str, Edit]]:
-    batch: list[ObjectName] = []
-    size = 0
-    for segment in moment.segments:
+def _older_edits(
+    store: Store, moment: Moment, paths: set[str], width: int
+) -> Iterator[Mapping[str, Edit]]:
+    wanted = set(map(codec.fingerprint, paths))
+    batch: list[Segment] = []
+    for segment in moment.segments if paths else ():
         if segment.name in moment.oversized:
             raise DamagedJournalError(_describe(store, segment.name, _TOO_LARGE))
-        batch.append(segment.name)
-        size += segment.size
-        if size >= _SEGMENT_BYTES_AT_ONCE or segment is moment.segments[-1]:
-            yield from parallel_map(lambda name: read_segment(store, name), batch, width)
-            batch, size = [], 0
-    yield moment.recent_edits
+        batch.append(segment)
+        is_full = sum(each.size for each in batch) >= _SEGMENT_BYTES_AT_ONCE
+        if is_full or segment is moment.segments[-1]:
+            yield from parallel_map(lambda each: read_segment(store, each, wanted), batch, width)
+            batch = []

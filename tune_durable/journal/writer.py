@@ -6,6 +6,7 @@ The protocol:
    was acknowledged before its claim.
 2. A driver begins with a snapshot, then writes one commit at a time. Segments go before the
    object that names them. A name gets one content only, so a late or doubled write is harmless.
+   A driver that changes and deletes nothing need not begin at all.
 3. Commits need no fence: a replaced driver's names sort below its successor's.
 4. Deletes do. What to delete is decided from acknowledged commits, *then* the claims are listed,
    *then* it is deleted. A successor who claims after that listing reads those commits, and so
@@ -15,32 +16,23 @@ The protocol:
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tune_durable.clock import SYSTEM_CLOCK, Clock
 from tune_durable.errors import StorageError
 from tune_durable.journal import codec
+from tune_durable.journal.compaction import Chain, Compaction, Link
 from tune_durable.journal.lease import Lease
-from tune_durable.journal.moment import GARBAGE, Change, Edit, Moment, Segment, merge_edits
-from tune_durable.journal.names import COMMIT, SEGMENT, SNAPSHOT, ObjectName, list_objects
-from tune_durable.journal.reader import VanishedError, read_segment
+from tune_durable.journal.moment import GARBAGE, Change, Moment, Segment, merge_edits, size_of
+from tune_durable.journal.names import COMMIT, DIGEST, SEGMENT, SNAPSHOT, ObjectName, list_objects
+from tune_durable.journal.reader import VanishedError
 from tune_durable.journal.records import check_checkpoint_path
+from tune_durable.journal.segments import Encoded, SegmentMaker
 from tune_durable.storage.base import Store, check_path
 from tune_durable.threads import PARALLEL_REQUESTS, parallel_map
-
-
-@dataclass(frozen=True)
-class Compaction:
-    """When to fold commits into a snapshot, and segments into larger ones."""
-
-    most_commits: int = 48
-    #: Below this, commits that outweigh their snapshot are still too cheap to bother with.
-    least_bytes: int = 4 << 20
-    segment_bytes: int = 32 << 20
-    segments_merged: int = 8
-
 
 _USUAL_COMPACTION = Compaction()
 
@@ -61,22 +53,24 @@ class JournalWriter:
         self.store = store
         self.moment = base.copy() if base else Moment()
         #: Encoded objects that storage has not acknowledged, in the order they must arrive.
-        self.unsent: list[tuple[ObjectName, bytes]] = []
+        self.unsent: list[Encoded] = []
         self._lease, self._run, self._clock = lease, run, clock
         self._compaction, self._width = compaction, width
+        self._segments = SegmentMaker(lambda n: self._name(n, SEGMENT), compaction, width)
         self._state = threading.Condition()
-        self._last: ObjectName | None = None
+        self._chain: Chain | None = None
         self._acknowledged = -1
-        self._segment_count = self._settled_segments = 0
-        self._snapshot_bytes = self._commit_bytes = 0
-        # Segments that the chain uses, and the same for the chain before it, which is kept too.
-        self._used = {segment.name for segment in self.moment.segments}
-        self._used_before: set[ObjectName] = set()
-        self._oldest_kept: ObjectName | None = None
-        self._must_prune = False
+        # The ways round a damaged snapshot, and round a damaged digest: what each replaced.
+        self._before_snapshot: set[ObjectName] = set()
+        self._before_digest: set[ObjectName] = set()
+        # Our later segments may be on their way into an object that is not staged yet.
+        self._settled_segment = self._segments.newest
+        self._must_prune = self._has_compacted = False
         self._garbage_since = dict.fromkeys(self.moment.under(GARBAGE), 0)
         self._collected: list[str] = []
-        self._holds: list[ObjectName] = []
+        #: For each held moment: its sequence, and the objects that it needs.
+        self._holds: list[tuple[int, set[ObjectName]]] = []
+        self._held_before: deque[Moment] = deque()
 
     def commit(self, change: Change) -> None:
         self.stage(change)
@@ -93,12 +87,12 @@ class JournalWriter:
         with self._state:
             removals = dict.fromkeys(GARBAGE + folder for folder in self._collected)
             change = replace(change, records={**removals, **change.records})
-            if self._last is None:
+            if self._chain:
+                self._stage_commit(change, self._chain)
+            else:
                 first = self.moment.copy()
                 first.apply(change)
-                self._stage_snapshot(first, self._name(0, SNAPSHOT))
-            else:
-                self._stage_commit(change, self._last)
+                self._stage_snapshot(first, first.segments, 0)
             self._collected = []
             for key, value in change.records.items():
                 if key.startswith(GARBAGE) and value is not None:
@@ -117,45 +111,49 @@ class JournalWriter:
                 self._state.notify_all()
 
     def compact_if_due(self) -> None:
-        rules = self._compaction
-        too_many = len(self.moment.chain) > rules.most_commits
-        too_heavy = self._commit_bytes > max(self._snapshot_bytes, rules.least_bytes)
-        if not self._last or self.moment.head.kind != COMMIT:
+        if not (chain := self._chain) or self.moment.head.kind != COMMIT:
             return
-        # Each driver begins with one more segment, and may never live to make a second snapshot.
-        inherited = not self.moment.chain[0].sequence and self._mergeable(self.moment.segments)
-        if too_many or too_heavy or inherited:
-            self.send()  # Merging reads segments back.
-            try:
-                merged = self._merged_segments()
-            except VanishedError:
-                self._lease.check()  # If a successor has pruned them, that is the news.
-                raise
-            with self._state:
-                name = self.moment.head._replace(kind=SNAPSHOT)
-                self._stage_snapshot(replace(self.moment, segments=merged), name)
-            self.send()
+        # Each driver begins with one more segment, and may not live until a compaction is due.
+        inherited = not self._has_compacted and self._segments.mergeable(self.moment.segments)
+        if not (chain.is_due or inherited):
+            return
+        self.send()  # Merging reads segments back.
+        try:
+            merged = self._segments.merge(self.store, self.moment.segments, self.moment.file_sizes)
+        except VanishedError:
+            self._lease.check()  # If a successor has pruned them, that is the news.
+            raise
+        with self._state:
+            if chain.wants_snapshot:
+                self._stage_snapshot(self.moment, merged, self.moment.head.sequence)
+            else:
+                self._stage_digest(chain, merged)
+            self._has_compacted = True
+        self.send()
 
     def prune(self) -> None:
-        """Deletes the objects that neither the last snapshot nor the one before it needs."""
+        """Deletes the objects that neither the chain needs, nor a way round damage to it."""
         with self._state:
-            oldest = self._oldest_kept
-            if not (self._must_prune and oldest) or self.unsent:
+            if not (self._must_prune and self._chain) or self.unsent:
                 return
-            if any(held < oldest for held in self._holds):
+            head, settled = self.moment.head, self._settled_segment
+            kept = self._chain.objects | self._before_snapshot | self._before_digest
+            if not all(objects <= kept for _, objects in self._holds):
                 return
-            used = self._used | self._used_before
-            # Our later segments may be on their way into an object that is not staged yet.
-            last_settled = self._name(self._settled_segments, SEGMENT)
             self._must_prune = False
-        obsolete = [
-            name.path
-            for name in list_objects(self.store)
-            if name.run == self._run
-            and (
-                name <= last_settled and name not in used if name.kind == SEGMENT else name < oldest
-            )
-        ]
+        oldest = min(name for name in kept if name.kind != SEGMENT)
+        # A reader's cursor that is this close goes on by commits.
+        recent = range(head.sequence - self._compaction.most_commits + 1, head.sequence + 1)
+        kept.update(name for name in map(head.original, recent) if name > oldest)
+
+        def is_obsolete(name: ObjectName) -> bool:
+            if name.run != self._run or name in kept:
+                return False
+            if name.kind == SEGMENT:
+                return name <= settled
+            return name < (head if name.driver == head.driver else oldest)
+
+        obsolete = [name.path for name in list_objects(self.store) if is_obsolete(name)]
         if obsolete:
             self._lease.check()
             self.store.delete(sorted(obsolete))
@@ -169,7 +167,7 @@ class JournalWriter:
     def collect_garbage(self, store: Store | None = None) -> int:
         """Deletes the folders that neither of the last two commits wants; returns how many."""
         with self._state:
-            newest = min([self._acknowledged - 1, *(held.sequence for held in self._holds)])
+            newest = min([self._acknowledged - 1, *(sequence for sequence, _ in self._holds)])
             due = [folder for folder, since in self._garbage_since.items() if since <= newest]
         if not due:
             return 0
@@ -186,111 +184,88 @@ class JournalWriter:
 
     @contextmanager
     def hold(self, timeout: float) -> Iterator[Moment]:
-        """The newest acknowledged moment. Nothing that it refers to is deleted meanwhile."""
+        """The newest acknowledged moment. Nothing that it refers to is deleted meanwhile.
+
+        It is valid only inside the block: the next hold reuses it, and so costs what changed.
+        """
         with self._state:
-            if not self._state.wait_for(lambda: self._last and not self.unsent, timeout):
+            if not self._state.wait_for(lambda: self.moment.chain and not self.unsent, timeout):
                 raise StorageError(f"{self.store.label} has not acknowledged the last commit.")
-            moment = self.moment.copy()
-            self._holds.append(moment.head)
+            earlier = self._held_before.popleft() if self._held_before else None
+            moment = self.moment.reflection(earlier)
+            self._holds.append(held := (self._acknowledged, moment.objects))
         try:
             yield moment
+            # Not after an error: work that ran out of time may still be reading it.
+            self._held_before.append(moment)
         finally:
             with self._state:
-                self._holds.remove(moment.head)
+                self._holds.remove(held)
 
-    def _stage_commit(self, change: Change, parent: ObjectName) -> None:
-        moment, name = self.moment, self._name(parent.sequence + 1, COMMIT)
+    def _stage_commit(self, change: Change, chain: Chain) -> None:
+        moment, name = self.moment, self._name(self.moment.head.sequence + 1, COMMIT)
         moment.check(change)
-        item = codec.JournalObject(
-            name, parent, self._clock.wall(), replace(change, records=dict(change.records))
-        )
-        item.patch_against(moment.records)
-        encoded: list[tuple[ObjectName, bytes]] = []
-        if _size(moment.recent_edits) + _size(change.edits) > self._compaction.segment_bytes:
+        before = {key: moment.records.get(key) for key in change.records}
+        item = self._new_object(name, replace(change, records=dict(change.records)))
+        item.patch_against(before)
+        encoded: list[Encoded] = []
+        if size_of(moment.recent_edits) + size_of(change.edits) > self._compaction.segment_bytes:
             edits = dict(moment.recent_edits)
             merge_edits(edits, change.edits, change.removed_files)
-            item.segments, encoded = self._spill(moment.segments, edits)
+            added, encoded = self._segments.spill(edits)
+            item.segments = [*(each._replace(blocks=()) for each in moment.segments), *added]
             item.file_sizes = {path: edit.end for path, edit in change.edits.items()}
             item.change.edits = {}
         data = codec.encode(item)
 
         moment.apply(change)
-        self._take(item, [*encoded, (name, data)])
-        self._commit_bytes += len(data)
-        self._last = name
+        link = self._take(item, data, encoded)
+        chain.add_commit(link, before, {*change.edits, *change.removed_files})
+        moment.chain.append(name)
 
-    def _stage_snapshot(self, moment: Moment, name: ObjectName) -> None:
-        parent = moment.head if moment.chain else None
-        item = codec.JournalObject(name, parent, self._clock.wall(), Change({**moment.records}))
-        item.segments, encoded = self._spill(moment.segments, moment.recent_edits)
-        item.file_sizes = moment.file_sizes
+    def _stage_digest(self, chain: Chain, segments: list[Segment]) -> None:
+        moment, tier = self.moment, chain.end_to_merge(self.moment.records)
+        sequence = moment.head.sequence
+        name = self._name(sequence, DIGEST)._replace(span=sequence - tier.links[0].name.base)
+        change, sizes = tier.net_change(moment)
+        item = self._new_object(name, change)
+        item.patch_against(tier.before)
+        added, encoded = self._segments.spill(moment.recent_edits)
+        item.file_sizes = sizes
+        item.segments = [
+            each._replace(blocks=()) if each.name in tier.known_segments else each
+            for each in (*segments, *added)
+        ]
         data = codec.encode(item)
 
-        self._oldest_kept = moment.chain[0] if moment.chain else None
-        self._used_before, self._used, self._must_prune = self._used, set(), True
-        self.moment = replace(moment, chain=[])
-        self._take(item, [*encoded, (name, data)])
-        self._snapshot_bytes, self._commit_bytes = len(data), 0
-        self._settled_segments = self._segment_count
-        self._last = self._last or name
+        self._before_digest = chain.objects
+        chain.add_digest(self._take(item, data, encoded), tier)
+        moment.chain = [link.name for link in chain.links]
 
-    def _take(self, item: codec.JournalObject, encoded: list[tuple[ObjectName, bytes]]) -> None:
-        self.unsent += encoded
-        self.moment.chain.append(item.name)
+    def _stage_snapshot(self, moment: Moment, segments: list[Segment], sequence: int) -> None:
+        name, parent = self._name(sequence, SNAPSHOT), moment.head if moment.chain else None
+        item = codec.JournalObject(name, parent, self._clock.wall(), Change({**moment.records}))
+        added, encoded = self._segments.spill(moment.recent_edits)
+        item.segments, item.file_sizes = [*segments, *added], moment.file_sizes
+        data = codec.encode(item)
+
+        self._before_snapshot = self._chain.objects if self._chain else moment.objects
+        self._before_digest, self.moment = set(), moment
+        self._chain = Chain(self._take(item, data, encoded), self._compaction)
+        moment.chain = [name]
+
+    def _take(self, item: codec.JournalObject, data: bytes, segments: list[Encoded]) -> Link:
+        self.unsent += [*segments, (item.name, data)]
         self.moment.written_at = item.written_at
         if item.segments is not None:
-            self.moment.segments, self.moment.recent_edits = item.segments, {}
-            self._used.update(segment.name for segment in item.segments)
+            self.moment.settle(item.segments, {})
+        if item.name.kind != COMMIT:
+            self._settled_segment = self._segments.newest
+            self._must_prune = bool(self._before_snapshot or self._before_digest)
+        return Link(item.name, len(data), frozenset(each.name for each in self.moment.segments))
 
-    def _spill(
-        self, segments: list[Segment], edits: dict[str, Edit]
-    ) -> tuple[list[Segment], list[tuple[ObjectName, bytes]]]:
-        """All segments once `edits` have gone into new ones, and those new ones encoded."""
-        items = [self._new_segment(each) for each in _split(edits, self._compaction.segment_bytes)]
-        added = [Segment(item.name, _size(item.change.edits), 0) for item in items]
-        return [*segments, *added], [(item.name, codec.encode(item)) for item in items]
-
-    def _merged_segments(self) -> list[Segment]:
-        """Merges runs of like segments, so that a week of rows is read in few requests."""
-        segments = list(self.moment.segments)
-        while tail := self._mergeable(segments):
-            edits: dict[str, Edit] = {}
-            for more in parallel_map(lambda s: read_segment(self.store, s.name), tail, self._width):
-                merge_edits(edits, more)
-            item = self._new_segment(edits)
-            self.store.put(item.name.path, codec.encode(item))
-            segments[-len(tail) :] = [Segment(item.name, _size(edits), tail[0].level + 1)]
-        return segments
-
-    def _mergeable(self, segments: list[Segment]) -> list[Segment]:
-        count = self._compaction.segments_merged
-        tail = segments[-count:]
-        are_alike = len(tail) == count and tail[0].level == tail[-1].level
-        fit = sum(segment.size for segment in tail) <= self._compaction.segment_bytes
-        return tail if are_alike and fit else []
-
-    def _new_segment(self, edits: dict[str, Edit]) -> codec.JournalObject:
-        self._segment_count += 1  # Never taken back: the name may have reached storage.
-        name = self._name(self._segment_count, SEGMENT)
-        return codec.JournalObject(name, change=Change(edits=edits))
+    def _new_object(self, name: ObjectName, change: Change) -> codec.JournalObject:
+        return codec.JournalObject(name, name.original(name.base), self._clock.wall(), change)
 
     def _name(self, sequence: int, kind: str) -> ObjectName:
         return ObjectName(self._lease.driver, sequence, kind, self._run)
-
-
-def _size(edits: dict[str, Edit]) -> int:
-    return sum(len(edit.data) for edit in edits.values())
-
-
-def _split(edits: dict[str, Edit], limit: int) -> Sequence[dict[str, Edit]]:
-    batches: list[dict[str, Edit]] = []
-    room = -1
-    for path, edit in edits.items():
-        for start in range(0, max(len(edit.data), 1), limit):
-            piece = edit.data[start : start + limit]
-            if len(piece) > room:
-                batches.append({})
-                room = limit
-            batches[-1][path] = Edit(edit.offset + start, piece)
-            room -= len(piece)
-    return batches

@@ -1,0 +1,135 @@
+"""Costs follow the change, not the experiment. Whole runs are counted, and nothing is timed."""
+
+import pytest
+
+from tests.support.growing import Growing, log_of
+from tests.support.journals import objects, take_over
+from tune_durable.errors import DamagedJournalError
+from tune_durable.journal import codec
+from tune_durable.journal.cursor import Cursor
+from tune_durable.journal.moment import Change, Edit
+from tune_durable.journal.names import DIGEST, SEGMENT, SNAPSHOT, list_objects
+from tune_durable.journal.reader import read_files, read_moment
+
+
+def test_the_mean_commit_costs_the_same_among_many_trials_and_opening_stays_short():
+    means = []
+    for trials in 100, 10_000:
+        run, commits, longest = Growing(trials), 0, 0
+        run.store.amounts.clear()
+        # Up to and with a snapshot, which is when the mean is at its highest.
+        while commits < 1000 or run.writer.moment.head.kind != SNAPSHOT:
+            run.report(commits % trials)
+            commits, longest = commits + 1, max(longest, len(run.writer.moment.chain))
+        means.append(run.store.amounts["sent"] / commits)
+        assert longest <= 48
+        assert len(list_objects(run.store)) < 1000  # One page of a listing.
+    assert means[1] < 2 * means[0]
+
+
+def test_a_cursor_reads_one_commit_and_names_what_it_changed():
+    run = Growing(1000)
+    cursor = Cursor(run.store)
+    assert len(cursor.advance().records) == 2000
+    assert run.store.cost(cursor.advance)["requests"] == 1
+    run.report(7)
+    cost = run.store.cost(cursor.advance)
+    assert (cost["requests"], cost["read"]) == (2, len(run.store.files[cursor.moment.head.path]))
+    run.writer.commit(Change({"trial/8": None}, {log_of(9): Edit(0, b"")}, {log_of(8)}))
+    changed = cursor.advance()
+    assert (changed.records, changed.files) == ({"trial/8"}, {log_of(8), log_of(9)})
+    assert not cursor.advance()
+
+
+@pytest.mark.parametrize("stride", [1, 3, 7])
+def test_a_cursor_that_keeps_up_never_reads_the_snapshot_again(stride):
+    run = Growing(1000, most_commits=8, segments_merged=2)
+    cursor = Cursor(run.store)
+    cursor.advance()
+    first = cursor.moment
+    for _ in range(100 // stride):
+        run.report_in_turn(stride)
+        cursor.advance()
+        assert cursor.moment is first
+        assert first == run.writer.moment
+    assert read_files(run.store, first) == read_files(run.store, read_moment(run.store))
+
+
+def test_a_cursor_far_behind_names_only_the_records_that_differ():
+    run = Growing(100, most_commits=2)
+    cursor = Cursor(run.store)
+    cursor.advance()
+    run.writer = take_over(run.store)
+    run.report(5)
+    assert cursor.advance().records == {"trial/5", "pickle/trial/5"}
+    assert cursor.moment == read_moment(run.store)
+
+
+def test_one_trials_rows_cost_the_same_among_ten_times_the_trials():
+    costs = []
+    for trials in 400, 4000:
+        run = Growing(4, most_commits=4)
+        for first in range(4, trials, 12):
+            for _ in range(3):
+                run.report(*range(first, first + 12))
+        moment, files = read_moment(run.store), {}
+
+        def read(run=run, moment=moment, files=files):
+            files.update(read_files(run.store, moment, log_of(50).__eq__))
+
+        costs.append(run.store.cost(read))
+        assert files[log_of(50)].count(b"\n") == 3
+    assert [cost["requests"] <= 2 and cost["read"] < 32 << 10 for cost in costs] == [True, True]
+
+
+def test_a_hold_reuses_the_last_one_and_stands_still():
+    run = Growing(10, most_commits=3)
+    with run.writer.hold(0) as first:
+        before = first.copy()
+        run.report_in_turn(9)
+        run.writer.commit(Change({"trial/9": None}, removed_files={log_of(9)}))
+        assert first == before
+    with run.writer.hold(0) as second:
+        assert second == run.writer.moment
+        assert second.records is first.records
+        assert len(second.changed_since(first.mark).records) == 19
+
+
+def test_a_driver_that_changes_nothing_writes_nothing():
+    run = Growing(10)
+    writer, before = take_over(run.store), dict(run.store.files)
+    same = Change({"trial/1": writer.moment.records["trial/1"], "absent": None})
+    assert not writer.moment.is_changed_by(same)
+    for change in Change({"trial/1": None}), Change(edits={log_of(1): Edit(0, b"")}):
+        assert writer.moment.is_changed_by(change)
+    writer.compact_if_due()
+    writer.prune()
+    with writer.hold(0) as held:
+        assert held == run.writer.moment
+    assert run.store.files == before
+
+
+def test_a_damaged_newest_digest_loses_nothing_and_an_older_one_is_named():
+    run = Growing(1000, most_commits=8)
+    run.report_in_turn(24)
+    oldest, *_, newest = objects(run.store, DIGEST)
+    run.store.files[newest.path] = b"cut"
+    moment = read_moment(run.store)
+    assert (moment.records, list(moment.dropped)) == (run.writer.moment.records, [newest])
+    assert read_files(run.store, moment) == read_files(run.store, run.writer.moment)
+    run.store.files[oldest.path] = b"cut"
+    with pytest.raises(DamagedJournalError, match=f"{oldest} is damaged"):
+        read_moment(run.store)
+    earlier = read_moment(run.store, before_damage=True)
+    assert len(read_files(run.store, earlier)) == 1000
+
+
+def test_no_cut_or_flipped_bit_of_a_segment_of_blocks_goes_unnoticed():
+    run = Growing(2, block_bytes=1)
+    (name,) = objects(run.store, SEGMENT)
+    data = run.store.files[name.path]
+    assert len(codec.decode(name, data).change.edits) == len(run.writer.moment.segments[0].blocks)
+    for at in range(len(data)):
+        for damaged in data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]:
+            with pytest.raises(DamagedJournalError):
+                codec.decode(name, damaged)
