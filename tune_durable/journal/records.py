@@ -214,13 +214,19 @@ def read_figures(moment: Moment) -> dict[str, PhaseFigures]:
     )
 
 
-def metric_value(metrics: Mapping[str, Any], metric: str) -> float | None:
-    """A finite number, or None. As in Tune, "a/b" also means `metrics["a"]["b"]`."""
+def reported(metrics: Mapping[str, Any], metric: str) -> Any:
+    """None if it is absent. As in Tune, "a/b" also means `metrics["a"]["b"]`."""
     value = metrics.get(metric)
     if value is None:
         for key, inner in metrics.items():
             if isinstance(inner, Mapping) and metric.startswith(f"{key}/"):
-                return metric_value(inner, metric[len(key) + 1 :])
+                return reported(inner, metric[len(key) + 1 :])
+    return value
+
+
+def metric_value(metrics: Mapping[str, Any], metric: str) -> float | None:
+    """A finite number, or None."""
+    value = reported(metrics, metric)
     try:
         return float(value) if isinstance(value, Real) and math.isfinite(value) else None
     except OverflowError:
