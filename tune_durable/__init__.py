@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tune_durable.errors import (
     CopyBehindError,
+    DamagedCheckpointError,
     DamagedJournalError,
     FlushError,
     LeaseHeldError,
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CopyBehindError",
+    "DamagedCheckpointError",
     "DamagedJournalError",
     "DurableCallback",
     "DurableExperimentStateManager",

@@ -18,7 +18,9 @@ from tune_durable.journal.moment import GARBAGE, Change, Edit
 from tune_durable.journal.names import ROOT
 from tune_durable.journal.summary import SUMMARY_FILE, Summarizer
 from tune_durable.journal.writer import Compaction, JournalWriter
+from tune_durable.storage.local_files import scratch_folder, write_tail
 from tune_durable.storage.location import locate
+from tune_durable.transfer.checkpoints import upload_checkpoint
 
 #: Experiments as the first release stored them.
 RELEASED = Path(__file__).parents[1] / "formats/1"
@@ -78,11 +80,13 @@ class StoredRun:
         if checkpoint is None:
             return None
         path = f"{trial.folder}/checkpoint_{step - 1:06d}"
-        for name, content in checkpoint.items():
-            self.store.put(f"{path}/{name}", content)
-        sizes = {name: len(content) for name, content in checkpoint.items()}
+        with scratch_folder() as source:
+            for name, content in checkpoint.items():
+                write_tail(source / name, 0, content)
+            saved = upload_checkpoint(source, self.store, path)
         key = self._checkpoint_keys[path] = f"{records.CHECKPOINT}{trial_id}/{step - 1:08d}"
-        self.set(key, vars(records.CheckpointRecord(trial_id, path, result, sizes)))
+        record = records.CheckpointRecord(trial_id, path, result, saved.files, saved.checksums)
+        self.set(key, vars(record))
         self.trial(trial_id, latest_checkpoint=path)
         return path
 

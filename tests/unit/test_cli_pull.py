@@ -1,16 +1,18 @@
 import json
 import threading
+from contextlib import nullcontext
 
 import pytest
 
 from tests.support.stored import StoredRun, command, files_in, small_search, weights
+from tune_durable import open_experiment
 from tune_durable.cli.progress import Bar
 from tune_durable.commands.destination import MANIFEST
-from tune_durable.commands.progress import Tally
+from tune_durable.commands.pull import Choice, pull
 from tune_durable.errors import StorageError
 from tune_durable.journal import records
 from tune_durable.storage.local_files import TEMPORARY_PREFIX
-from tune_durable.storage.retry import RetryingStore
+from tune_durable.storage.moving import fetch_file
 
 
 @pytest.fixture
@@ -35,14 +37,14 @@ def pulled(folder):
 def on_download(monkeypatch, action=lambda path: None):
     """Runs `action` before each download. Returns the paths of those that were made."""
     fetched = []
-    original = RetryingStore.download
 
-    def download(self, path, target):
+    def download(store, path, *rest):
         action(path)
-        original(self, path, target)
+        found = fetch_file(store, path, *rest)
         fetched.append(path)
+        return found
 
-    monkeypatch.setattr(RetryingStore, "download", download)
+    monkeypatch.setattr("tune_durable.commands.pull.fetch_file", download)
     return fetched
 
 
@@ -218,9 +220,22 @@ def test_pull_from_s3_keeps_empty_files_and_folders(bucket, dest):
     assert (dest / "assets").is_dir()
 
 
-def test_the_bar_moves_during_one_large_file(tmp_path):
-    bar = Bar(tally := Tally(100))
-    with tally.growing(tmp_path / "part", 100):
-        (tmp_path / "part").write_bytes(b"x" * 40)
-        bar.get_renderable()
-    assert bar.tasks[0].completed == 40
+def test_the_bar_moves_during_one_large_file(exp, dest):
+    run = StoredRun(exp)
+    run.report("a", {"model": bytes(20 << 20)}, score=1)
+    run.commit()
+    shown = []
+
+    def watch(tally):
+        bar, add = Bar(tally), tally.add
+
+        def add_and_draw(amount):
+            add(amount)
+            bar.get_renderable()
+            shown.append(bar.tasks[0].completed)
+
+        tally.add = add_and_draw
+        return nullcontext()
+
+    pull(open_experiment(exp), dest, Choice(), watch=watch)
+    assert 0 < shown[0] < shown[-1] == 20 << 20

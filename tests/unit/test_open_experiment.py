@@ -6,9 +6,10 @@ import threading
 import pyarrow
 import pytest
 
+import tune_durable
 from tests.support.s3 import SECRET_KEY
 from tests.support.stored import EAGER_COMPACTION, StoredRun, files_in, small_search, weights
-from tune_durable import TuneDurableError, open_experiment
+from tune_durable import TuneDurableError, errors, open_experiment
 from tune_durable.journal import records
 from tune_durable.storage.retry import RetryingStore
 
@@ -207,3 +208,9 @@ def test_a_refresh_parses_only_what_changed_and_ends_where_a_fresh_read_does(tmp
     assert experiment.trial("b") is b
     assert (len(a.checkpoints), len(c.checkpoints)) == (2, 1), "earlier records stay as they were"
     assert experiment.refresh() == set()
+
+
+def test_every_error_is_exported():
+    names = [name for name, each in vars(errors).items() if isinstance(each, type)]
+    assert [name for name in names if name not in tune_durable.__all__] == []
+    assert all(getattr(tune_durable, name) is getattr(errors, name) for name in names)

@@ -19,7 +19,9 @@ def trial(order, scores, status="TERMINATED"):
         CheckpointRecord(f"t{order}", f"t{order}/checkpoint_{number:06d}", result)
         for number, result in enumerate(results)
     ]
-    return TrialRecord(f"t{order}", order, status, f"t{order}", {}, results[-1], kept[-1].path, kept)
+    return TrialRecord(
+        f"t{order}", order, status, f"t{order}", {}, results[-1], kept[-1].path, kept
+    )
 
 
 def going(trials, keep=1, mode="max", needed=()):
@@ -90,7 +92,9 @@ def test_applied_as_trials_finish_it_leaves_what_it_leaves_at_the_end(trials, ke
     assert not going(live, keep, mode)
 
 
-@pytest.mark.parametrize("path", ["train_run/checkpoint_000000", "t1/run/checkpoint_000000", "t1/my"])
+@pytest.mark.parametrize(
+    "path", ["train_run/checkpoint_000000", "t1/run/checkpoint_000000", "t1/my"]
+)
 def test_only_tunes_own_folders_go(path):
     trials = [trial(0, [2]), trial(1, [1])]
     trials[1].checkpoints[0].path = path

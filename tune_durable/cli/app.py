@@ -163,10 +163,14 @@ def _show(
 
 @app.command("verify")
 def _verify(
-    source: Source, as_json: AsJson = False, run: Run = None, endpoint_url: Endpoint = None
+    source: Source,
+    deep: Annotated[bool, typer.Option("--deep", help="Read every byte of checkpoints.")] = False,
+    as_json: AsJson = False,
+    run: Run = None,
+    endpoint_url: Endpoint = None,
 ) -> None:
     """Check the journal, the checkpoints and Tune's usual files."""
-    report = verify_store(folder_at(source, endpoint_url).open(), run)
+    report = verify_store(folder_at(source, endpoint_url).open(), run, deep, progress.bar)
     verify.show(report, as_json)
     raise typer.Exit(UNSOUND if report.damage else 0)
 

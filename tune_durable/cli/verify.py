@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from tune_durable.cli import output
 from tune_durable.commands.verify import Report
+from tune_durable.figures import format_bytes
 
 _MOST_SHOWN = 20
 
@@ -25,6 +26,11 @@ def show(report: Report, as_json: bool) -> None:
         f"{output.count(report.checkpoints, 'checkpoint')} and "
         f"{output.count(report.view_files, 'view file')}"
     )
+    if report.bytes_read is not None:
+        checked += f", and read {format_bytes(report.bytes_read)} of checkpoints"
+    if report.without_checksums:
+        number = output.count(report.without_checksums, "checkpoint")
+        lines.append(output.line(f"note: {number} without checksums, checked by size at most"))
     verdict = f"DAMAGED ({output.count(len(report.damage), 'problem')})" if report.damage else "OK"
     run = "" if report.run is None else f", run {report.run}"
     summary = output.line(f"{verdict}: {report.path}{run}. Checked {checked}.", "bold")

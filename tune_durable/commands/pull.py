@@ -9,19 +9,21 @@ from typing import NamedTuple
 
 from tune_durable.commands.destination import MANIFEST, Destination
 from tune_durable.commands.progress import Tally, Watch
-from tune_durable.errors import OptionError, StorageError
+from tune_durable.errors import DamagedCheckpointError, OptionError, StorageError
 from tune_durable.experiment import Experiment
 from tune_durable.journal import records
 from tune_durable.journal.records import CheckpointRecord
 from tune_durable.storage import local_files
 from tune_durable.storage.base import Entry, Store, join
 from tune_durable.storage.location import Location, locate
+from tune_durable.storage.moving import fetch_file
 from tune_durable.storage.names import inside
 from tune_durable.threads import parallel_map
 from tune_durable.transfer import folders
 
 _MOST_ATTEMPTS = 5
 _MOST_METRICS_NAMED = 8
+_INCOMPLETE = "is missing or incomplete"
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,9 @@ class Pulled:
     fetched_files: int = 0
     fetched_bytes: int = 0
     files_already_there: int = 0
-    #: Chosen too, but not whole in storage: a live experiment has let go of them meanwhile.
-    gone: set[str] = field(default_factory=set)
+    #: Chosen too, but not whole in storage, each with what is wrong. A live experiment has let
+    #: go of them meanwhile; otherwise `pull` raises.
+    gone: dict[str, str] = field(default_factory=dict)
 
 
 class _File(NamedTuple):
@@ -54,6 +57,8 @@ class _File(NamedTuple):
     source: str
     target: str
     size: int
+    #: None if it was not recorded.
+    checksum: str | None
 
 
 def local_folder(text: str, source: Location) -> Path:
@@ -85,11 +90,11 @@ def pull(
         pulled.checkpoints = [each for each in pulled.checkpoints if each.path not in pulled.gone]
         experiment.refresh()
         needed = records.referenced_checkpoints(experiment.moment, experiment.trials)
-        if lost := pulled.gone & needed:
+        if lost := min(pulled.gone.keys() & needed, default=None):
             others = " All whole checkpoints were pulled." if pulled.checkpoints else ""
-            raise StorageError(
-                f"{join(experiment.path, min(lost))} is missing or incomplete. "
-                f"Run `tune-durable verify` for the details.{others}"
+            raise DamagedCheckpointError(
+                f"{join(experiment.path, lost)} {pulled.gone[lost]}. "
+                f"Run `tune-durable verify --deep` for the details.{others}"
             )
         if pulled.checkpoints:
             return pulled
@@ -139,14 +144,21 @@ def _copy(
     empty: list[str] = []
     for checkpoint, entries in zip(chosen, listings, strict=True):
         if not _is_whole(checkpoint, entries):
-            gone.add(checkpoint.path)
+            gone[checkpoint.path] = _INCOMPLETE
             continue
         base = checkpoint.path if nested else ""
         empty += [
             join(base, path) for path in (folders.empty_folders(entries) if entries else [""])
         ]
+        sums = checkpoint.checksums or {}
         files += [
-            _File(checkpoint.path, join(checkpoint.path, e.path), join(base, e.path), e.size)
+            _File(
+                checkpoint.path,
+                join(checkpoint.path, e.path),
+                join(base, e.path),
+                e.size,
+                sums.get(e.path),
+            )
             for e in entries
             # A pulled folder that was used as a checkpoint brings its manifest along.
             if not e.is_folder and e.path != MANIFEST
@@ -177,20 +189,25 @@ def _is_whole(checkpoint: CheckpointRecord, entries: Sequence[Entry]) -> bool:
     return not folders.missing_files(entries, checkpoint.files)
 
 
-def _download(store: Store, files: Sequence[_File], folder: Path, watch: Watch) -> set[str]:
-    """Returns the checkpoints that were deleted meanwhile."""
-    gone: set[str] = set()
+def _download(store: Store, files: Sequence[_File], folder: Path, watch: Watch) -> dict[str, str]:
+    """Returns what is wrong with each checkpoint that is damaged, or was deleted meanwhile."""
+    gone: dict[str, str] = {}
     tally = Tally(sum(file.size for file in files))
 
     def fetch(file: _File) -> None:
         try:
-            with (
-                local_files.replacing(folder / file.target) as part,
-                tally.growing(part, file.size),
-            ):
-                store.download(file.source, part)
+            with local_files.replacing(folder / file.target) as part:
+                # A first reading may have gone wrong on the way, which is no damage.
+                for progress in tally.add, None:
+                    found = fetch_file(store, file.source, part, file.size, progress)
+                    if file.checksum in (None, found.checksum):
+                        return
+                name = file.source.removeprefix(f"{file.checkpoint}/")
+                raise DamagedCheckpointError(f"{name!r} does not hold the bytes that were saved")
         except FileNotFoundError:
-            gone.add(file.checkpoint)
+            gone[file.checkpoint] = _INCOMPLETE
+        except DamagedCheckpointError as error:
+            gone[file.checkpoint] = f"is damaged: {error}"
 
     with watch(tally):
         parallel_map(fetch, files)

@@ -5,30 +5,34 @@ journal is read again: only what both moments need can have been lost, and not m
 """
 
 import json
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
-from tune_durable.errors import DamagedJournalError, NewerFormatError, UnsafePathError
+from tune_durable.commands import checkpoint_checks
+from tune_durable.commands.checkpoint_checks import MISSING
+from tune_durable.commands.progress import Watch
+from tune_durable.commands.writer import writer_of
+from tune_durable.errors import DamagedJournalError, NewerFormatError, StorageError, UnsafePathError
 from tune_durable.experiment import require_moment
 from tune_durable.journal import codec, layout, reader, records
 from tune_durable.journal.behind import copy_behind
+from tune_durable.journal.lease import Claim
 from tune_durable.journal.moment import GARBAGE, Moment
 from tune_durable.journal.names import JOURNAL, SEGMENT, ObjectName
 from tune_durable.storage.base import Entry, Store
 from tune_durable.threads import parallel_map
-from tune_durable.transfer.folders import missing_files
+from tune_durable.transfer.checkpoint_remains import unfinished_uploads
 
 _MOST_ATTEMPTS = 20
 #: Only a run that a Tuner started has this record, and a `tuner.pkl`; `tune.run` has neither.
 _TUNER = f"{records.PICKLE}tuner"
-_MISSING = "it is missing"
 _REBUILD = "A resume or `tune-durable export` rebuilds Tune's usual files from the journal."
 
 
 @dataclass(frozen=True)
 class Finding:
-    #: "journal", "checkpoint", "view" or "leftover".
+    #: "journal", "checkpoint", "view", "leftover" or "upload".
     part: str
     #: Relative to the experiment.
     path: str
@@ -44,17 +48,23 @@ class Report:
     journal_objects: int = 0
     checkpoints: int = 0
     view_files: int = 0
+    #: Of checkpoints. This and the next are None unless the check was deep.
+    bytes_read: int | None = None
+    without_checksums: int | None = None
     damage: list[Finding] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
 
 
-def verify(store: Store, run: int | None = None) -> Report:
+def verify(
+    store: Store, run: int | None = None, deep: bool = False, watch: Watch = nullcontext
+) -> Report:
+    """`deep` reads every byte of the checkpoints; otherwise their sizes are compared."""
     attempts = 0
     while True:
         report = Report(store.label, run)
         try:
-            _Check(store, report).run()
+            _Check(store, report, deep, watch).run()
         except (DamagedJournalError, UnsafePathError) as error:
             if (
                 isinstance(error, reader.VanishedError)
@@ -82,8 +92,8 @@ def _trial_folders(moment: Moment) -> set[str]:
 
 
 class _Check:
-    def __init__(self, store: Store, report: Report) -> None:
-        self._store, self._report = store, report
+    def __init__(self, store: Store, report: Report, deep: bool, watch: Watch) -> None:
+        self._store, self._report, self._deep, self._watch = store, report, deep, watch
         try:
             self._moment = require_moment(store, report.run)
         except DamagedJournalError as error:
@@ -107,8 +117,8 @@ class _Check:
         plain_state = layout.newer_plain_state(listing, moment)
 
         files = self._check_journal(objects)
-        lost = list(self._checkpoint_findings(listing))
         stale = list(self._view_findings(listing, files, finished))
+        lost = self._checkpoint_findings(listing)
         leftovers = [] if plain_state else self._leftovers(listing, other_runs)
         behind = None
         if lost or stale or leftovers or moment.dropped:
@@ -150,6 +160,7 @@ class _Check:
             report.advice.append(
                 "A leftover may be an upload in flight. Once nothing is writing, it can be deleted."
             )
+        self._note_unfinished_uploads()
 
     def _check_journal(self, objects: Sequence[ObjectName]) -> dict[str, bytes] | None:
         """Reads every object of the run. Returns the moment's files, unless some are lost."""
@@ -170,7 +181,7 @@ class _Check:
         for name, problem in problems.items():
             if problem and name in segments:
                 report.damage.append(Finding("journal", name.path, f"{problem}; it holds results"))
-            elif problem and problem != _MISSING:
+            elif problem and problem != MISSING:
                 # Only a driver's last write can be cut by a kill, and that was never acknowledged.
                 was_whole = name.driver == moment.head.driver
                 finding = Finding("journal", name.path, f"{problem}; a later snapshot replaces it")
@@ -181,29 +192,36 @@ class _Check:
         try:
             codec.decode(name, self._store.get(name.path))
         except FileNotFoundError:
-            return _MISSING
+            return MISSING
         except DamagedJournalError as error:
             return str(error)
         return None
 
-    def _checkpoint_findings(self, listing: Sequence[Entry]) -> Iterator[Finding]:
-        needed = _needed(self._moment)
-        expected = {
-            each.path: each.files for each in records.read_checkpoints(self._moment).values()
-        }
-        contents = _contents_of(needed, listing)
-        self._report.checkpoints = len(needed)
-        for path in sorted(needed):
-            if path not in contents:
-                yield Finding("checkpoint", path, _MISSING)
-                continue
-            files = expected.get(path) or {}
-            sizes = {entry.path: entry.size for entry in contents[path] if not entry.is_folder}
-            for name in missing_files(contents[path], files):
-                found = (
-                    f"has {sizes[name]} bytes, not {files[name]}" if name in sizes else "is missing"
-                )
-                yield Finding("checkpoint", path, f"{name} {found}")
+    def _checkpoint_findings(self, listing: Sequence[Entry]) -> list[Finding]:
+        needed = checkpoint_checks.needed_by(self._moment)
+        report, problems = self._report, checkpoint_checks.by_size(needed, listing)
+        report.checkpoints = len(needed)
+        if self._deep:
+            # Where a size is wrong, `by_content` says so too.
+            present = [each for each in needed if each.files and problems[each.path] != [MISSING]]
+            problems |= checkpoint_checks.by_content(self._store, present, self._watch)
+            report.bytes_read = sum(sum((each.files or {}).values()) for each in present)
+            report.without_checksums = sum(each.checksums is None for each in needed)
+        return [Finding("checkpoint", path, each) for path in problems for each in problems[path]]
+
+    def _note_unfinished_uploads(self) -> None:
+        store, report = self._store, self._report
+        try:
+            uploads = unfinished_uploads(store)
+        except StorageError as error:
+            report.advice.append(f"Unfinished uploads could not be looked for: {error}")
+            return
+        if uploads and writer_of(Claim.newest(store)).state != "active":
+            report.notes += [Finding("upload", each.path, "it was abandoned") for each in uploads]
+            report.advice.append(
+                "The parts of an abandoned upload are billed, though no listing shows them. A "
+                "resume aborts them, as does a lifecycle rule for incomplete multipart uploads."
+            )
 
     def _view_findings(
         self, listing: Sequence[Entry], files: Mapping[str, bytes] | None, finished: bool
@@ -214,13 +232,13 @@ class _Check:
 
         def problem_of(path: str) -> str | None:
             if path not in sizes:
-                return _MISSING
+                return MISSING
             if sizes[path] != wanted[path]:
                 return f"it has {sizes[path]} bytes, the journal {wanted[path]}"
             try:
                 same = files is None or self._store.get(path) == files[path]
             except FileNotFoundError:
-                return _MISSING
+                return MISSING
             return None if same else "its content differs from the journal's"
 
         for path, problem in zip(wanted, parallel_map(problem_of, wanted), strict=True):
@@ -229,9 +247,9 @@ class _Check:
         if sizes.get(layout.TUNER_FILE) == 0:
             yield Finding("view", layout.TUNER_FILE, "it is empty")
         elif layout.TUNER_FILE not in sizes and _TUNER in self._moment.records:
-            yield Finding("view", layout.TUNER_FILE, _MISSING)
+            yield Finding("view", layout.TUNER_FILE, MISSING)
         if not (states := layout.state_files(listing)):
-            yield Finding("view", layout.state_file("*"), _MISSING)
+            yield Finding("view", layout.state_file("*"), MISSING)
         elif finished:
             try:
                 json.loads(self._store.get(states[-1]))
@@ -256,16 +274,3 @@ class _Check:
         return sorted(
             path for path in unknown if trial_of[path] in own or trial_of[path] in strangers
         )
-
-
-def _contents_of(folders: set[str], listing: Iterable[Entry]) -> dict[str, list[Entry]]:
-    """What lies in each of the `folders` that exist, by paths relative to it."""
-    contents: dict[str, list[Entry]] = defaultdict(list)
-    for entry in listing:
-        if entry.is_folder and entry.path in folders:
-            contents.setdefault(entry.path, [])
-        above = entry.path
-        while above := above.rpartition("/")[0]:
-            if above in folders:
-                contents[above].append(entry._replace(path=entry.path[len(above) + 1 :]))
-    return contents

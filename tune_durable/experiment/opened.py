@@ -18,7 +18,7 @@ from tune_durable.journal.moment import Moment
 from tune_durable.journal.records import CheckpointRecord, TrialRecord
 from tune_durable.storage.base import Store
 from tune_durable.storage.location import Place, locate
-from tune_durable.transfer.folders import download_folder
+from tune_durable.transfer.checkpoints import download_checkpoint
 
 if TYPE_CHECKING:
     import pandas
@@ -231,9 +231,9 @@ class Experiment:
         return records.best_of(kept, lambda each: each.metrics, *self.goal(metric, mode))
 
     def download(self, checkpoint: CheckpointRecord, folder: Place) -> Path:
-        """Copies a checkpoint's files into a local `folder`, and returns that."""
+        """Copies a checkpoint's files into a local `folder`, checking each, and returns that."""
         target = Path(folder).expanduser()
-        download_folder(self.store, checkpoint.path, target, expected=checkpoint.files)
+        download_checkpoint(self.store, checkpoint, target)
         return target
 
     def results(self, trial_id: str | None = None) -> "pandas.DataFrame":

@@ -21,7 +21,11 @@ from tune_durable.journal.records import (
 
 
 def expendable(
-    trials: Sequence[TrialRecord], metric: str, mode: str, keep_best: int, needed: Collection[str] = ()
+    trials: Sequence[TrialRecord],
+    metric: str,
+    mode: str,
+    keep_best: int,
+    needed: Collection[str] = (),
 ) -> list[CheckpointRecord]:
     """`needed`: paths that the scheduler, an earlier run or anything else still refers to."""
     if keep_best < 1 or mode not in ("min", "max"):

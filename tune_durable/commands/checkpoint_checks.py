@@ -1,0 +1,71 @@
+"""Compares the checkpoints in storage with their records. Each check gives problems by path."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from tune_durable.commands.progress import Tally, Watch
+from tune_durable.journal import records
+from tune_durable.journal.moment import Moment
+from tune_durable.journal.records import CheckpointRecord
+from tune_durable.storage.base import Entry, Store
+from tune_durable.threads import parallel_map
+from tune_durable.transfer.checkpoints import find_damage
+from tune_durable.transfer.folders import missing_files
+
+MISSING = "it is missing"
+#: Each reads its own files in parallel too.
+_CHECKPOINTS_AT_ONCE = 4
+
+
+def needed_by(moment: Moment) -> list[CheckpointRecord]:
+    """One that only a scheduler or a borrower still refers to has no record, and so no files."""
+    known = [records.read_best_checkpoint(moment), *records.read_checkpoints(moment).values()]
+    by_path = {each.path: each for each in known if each}
+    paths = records.referenced_checkpoints(moment, records.read_trials(moment))
+    return [by_path.get(path) or CheckpointRecord("", path, {}) for path in sorted(paths)]
+
+
+def by_size(needed: Sequence[CheckpointRecord], listing: Iterable[Entry]) -> dict[str, list[str]]:
+    contents = _contents_of({each.path for each in needed}, listing)
+    return {
+        each.path: list(_size_problems(each.files or {}, contents[each.path]))
+        if each.path in contents
+        else [MISSING]
+        for each in needed
+    }
+
+
+def _size_problems(files: dict[str, int], found: Sequence[Entry]) -> Iterator[str]:
+    sizes = {entry.path: entry.size for entry in found if not entry.is_folder}
+    for name in missing_files(found, files):
+        if name in sizes:
+            yield f"{name} has {sizes[name]} bytes, not {files[name]}"
+        else:
+            yield f"{name} is missing"
+
+
+def by_content(
+    store: Store, checkpoints: Sequence[CheckpointRecord], watch: Watch
+) -> dict[str, list[str]]:
+    """Reads every byte."""
+    tally = Tally(sum(size for each in checkpoints for size in (each.files or {}).values()))
+
+    def check(checkpoint: CheckpointRecord) -> tuple[str, list[str]]:
+        damage = find_damage(store, checkpoint, tally.add)
+        return checkpoint.path, [f"{name} {problem}" for name, problem in damage.items()]
+
+    with watch(tally):
+        return dict(parallel_map(check, checkpoints, _CHECKPOINTS_AT_ONCE))
+
+
+def _contents_of(folders: set[str], listing: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """What lies in each of the `folders` that exist, by paths relative to it."""
+    contents: dict[str, list[Entry]] = defaultdict(list)
+    for entry in listing:
+        if entry.is_folder and entry.path in folders:
+            contents.setdefault(entry.path, [])
+        above = entry.path
+        while above := above.rpartition("/")[0]:
+            if above in folders:
+                contents[above].append(entry._replace(path=entry.path[len(above) + 1 :]))
+    return contents
