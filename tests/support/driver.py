@@ -66,9 +66,10 @@ def die_once_committed(is_the_moment):
 
 def die_in_the_final_flush(before):
     """`before` is a method of the session that only the final flush calls."""
-    from tune_durable.transfer.session import Session
+    from tune_durable.transfer.session import Flushed, Running
 
-    setattr(Session, before, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    stage = Running if hasattr(Running, before) else Flushed
+    setattr(stage, before, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 
 
 def main(job):

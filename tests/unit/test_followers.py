@@ -19,7 +19,7 @@ from tune_durable.transfer import replica
 from tune_durable.transfer.folders import copy_file
 from tune_durable.transfer.local_checkpoints import LocalFollower
 from tune_durable.transfer.mirroring import MirrorFollower
-from tune_durable.transfer.session import Batch, Session, new_meters
+from tune_durable.transfer.session import Batch, Claimed, new_meters
 
 
 class Run:
@@ -37,15 +37,17 @@ class Run:
             else:
                 each = each.with_goal("score", "max")
                 self.followers.append(LocalFollower(each, self.location, 60, meters["mirror"]))
-        self.session = Session(self.location.open(), folder / "scratch", 15, meters)
+        self.claimed = Claimed(self.location.open(), folder / "scratch", 15, meters)
         run = records.dump(vars(records.RunRecord(run_id, {}, 0.0, "score", "max")))
-        self.session.begin(1, None, Batch(Change({records.RUN: run})), sync_period, self.followers)
+        self.session = self.claimed.run(1, None, sync_period, self.followers)
+        self.session.submit(Batch(Change({records.RUN: run})))
+        self.session.flush_journal(time.monotonic() + 60)
 
     def checkpoint(self, score, trial="a"):
         self.number += 1
         path = f"{trial}/checkpoint_{self.number:06d}"
         for name in "one", "two":
-            self.session.store.put(f"{path}/{name}", str(score).encode())
+            self.claimed.store.put(f"{path}/{name}", str(score).encode())
         sizes = dict.fromkeys(("one", "two"), len(str(score)))
         trial_record = records.TrialRecord(trial, 0, "RUNNING", trial, {}, {"score": score}, path)
         changed = {
@@ -64,8 +66,7 @@ class Run:
 
     def settle(self):
         deadline = time.monotonic() + 60
-        self.session.flush_view(deadline)
-        self.session.flush_followers(None)
+        self.session.flush(deadline).flush_followers(None)
         self.session.flush_deletes(deadline)
 
     def __enter__(self):
@@ -73,7 +74,7 @@ class Run:
 
     def __exit__(self, *error):
         self.settle()
-        self.session.close()
+        self.claimed.release(time.monotonic() + 60)
 
 
 def checkpoints_in(folder):
@@ -316,7 +317,7 @@ def test_a_mirror_onto_the_experiment_under_another_name_does_nothing(tmp_path, 
     with Run(tmp_path, Mirror(tmp_path / "alias")) as run:
         for score in range(5):
             run.checkpoint(score)
-    assert run.session.meters["mirror"].read().bytes == 0
+    assert run.claimed.meters["mirror"].read().bytes == 0
     assert [record.getMessage().partition(" is ")[2] for record in caplog.records] == [
         "where the experiment itself lies, so it is not run."
     ]

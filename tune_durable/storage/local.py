@@ -20,6 +20,11 @@ class LocalStore(Store):
     def get(self, path: str) -> bytes:
         return local_files.read_file(self._locate(path))
 
+    def get_range(self, path: str, start: int, size: int) -> bytes:
+        with local_files.open_file(self._locate(path)) as file:
+            file.seek(start)
+            return bytes(file.read(size))
+
     def put(self, path: str, data: bytes) -> None:
         local_files.write_file(self._locate(path), data)
 
@@ -80,7 +85,7 @@ def _unprefixed(path: str) -> Path:
 def _scan(directory: Path, folder: str, recursive: bool) -> Iterator[Entry]:
     try:
         children = local_files.list_folder(directory)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return
     for child in children:
         if child.name.startswith(local_files.TEMPORARY_PREFIX):

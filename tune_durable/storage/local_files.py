@@ -84,8 +84,10 @@ def stat(path: Place, follow_links: bool = True) -> os.stat_result | None:
     """None if nothing is there."""
     try:
         return patiently(lambda: os.stat(path, follow_symlinks=follow_links))
-    except _ABSENT:
-        return None
+    except OSError as error:
+        if isinstance(error, _ABSENT) or error.errno == errno.ELOOP:
+            return None
+        raise
 
 
 def exists(path: Place, follow_links: bool = True) -> bool:

@@ -17,13 +17,21 @@ class Batch:
     ended_folders: set[str] = field(default_factory=set)
     #: Files whose copy in the view is missing or old, to be read from the journal.
     repairs: set[str] = field(default_factory=set)
-    #: Staged files that go to storage as they are, past the journal.
+    #: Staged files that go to storage as they are, past the journal. Each is in `removed_files`.
     bulky: dict[str, Path] = field(default_factory=dict)
     staged_no_longer: list[Path] = field(default_factory=list)
     queued_at: float = field(default_factory=time.monotonic)
 
+    @property
+    def deleted(self) -> set[str]:
+        """The files that are gone, and have not merely left the journal or been written anew."""
+        return self.change.removed_files - self.bulky.keys() - self.change.edits.keys()
+
     def merge(self, newer: "Batch") -> None:
+        """If it raises, this batch is as it was."""
         self.change.merge(newer.change)
+        for path in [*newer.change.removed_files, *newer.change.edits]:
+            self.bulky.pop(path, None)
         self.rendered.update(newer.rendered)
         self.ended_folders |= newer.ended_folders
         self.repairs |= newer.repairs

@@ -1,7 +1,9 @@
 """Copies whole folders between the local disk and a store, many files at once."""
 
+import contextlib
 import fnmatch
 import os
+import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -25,24 +27,37 @@ def is_excluded(path: str, patterns: Sequence[str]) -> bool:
 
 def scan_local(directory: Path, prefix: str = "") -> Iterator[Entry]:
     """The files and folders under a local folder. Links are followed, as Ray's copying does."""
-    return _scan(directory, prefix, ())
+    for path, status in _walk_under(directory, prefix, lambda _: True, ()):
+        if stat.S_ISDIR(status.st_mode):
+            yield Entry(path, is_folder=True)
+        elif stat.S_ISREG(status.st_mode):
+            yield Entry(path, status.st_size, stamp=status.st_mtime_ns)
 
 
-def _scan(directory: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[Entry]:
-    above = (*above, Path(os.path.realpath(directory)))
-    for child in local_files.list_folder(directory):
-        path = join(prefix, child.name)
-        try:
-            if child.is_dir():
-                yield Entry(path, is_folder=True)
-                real = os.path.realpath(child)
-                if not any(folder.is_relative_to(real) for folder in above):  # Else a circle.
-                    yield from _scan(Path(child.path), path, above)
-            elif child.is_file():
-                status = local_files.patiently(child.stat)
-                yield Entry(path, status.st_size, stamp=status.st_mtime_ns)
-        except FileNotFoundError:
-            continue  # Its owner deleted it since the folder was read.
+def walk(
+    place: Path, path: str, may_enter: Callable[[str], bool], above: tuple[Path, ...] = ()
+) -> Iterator[tuple[str, os.stat_result]]:
+    """`place`, which is known as `path`, and all under it. What goes meanwhile is left out."""
+    if not (status := local_files.stat(place)):
+        return
+    yield path, status
+    if stat.S_ISDIR(status.st_mode) and not _is_a_circle(place, above) and may_enter(path):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            yield from _walk_under(place, path, may_enter, above)
+
+
+def _walk_under(
+    folder: Path, path: str, may_enter: Callable[[str], bool], above: tuple[Path, ...]
+) -> Iterator[tuple[str, os.stat_result]]:
+    for child in local_files.list_folder(folder):
+        yield from walk(folder / child.name, join(path, child.name), may_enter, (*above, folder))
+
+
+def _is_a_circle(folder: Path, above: Sequence[Path]) -> bool:
+    if os.name != "nt" and not os.path.islink(folder):  # Windows has junctions too.
+        return False
+    real = os.path.realpath(folder)
+    return any(Path(os.path.realpath(each)).is_relative_to(real) for each in above)
 
 
 def empty_folders(entries: Iterable[Entry]) -> list[str]:

@@ -8,6 +8,7 @@ from tune_durable.storage import local_files
 from tune_durable.storage.base import Entry, Store
 from tune_durable.threads import parallel_map
 from tune_durable.transfer.folders import download_folder, empty_folders, is_excluded, scan_local
+from tune_durable.transfer.namesakes import safe_path_in_trial
 
 # A file this fresh could change again within one tick of the filesystem's clock.
 _TOO_FRESH_NS = 20_000_000
@@ -16,8 +17,10 @@ _TOO_FRESH_NS = 20_000_000
 class FolderSync:
     """Remembers what it has moved between `local` and the root of `store`."""
 
-    def __init__(self, local: Path, store: Store) -> None:
+    def __init__(self, local: Path, store: Store, is_trial: bool = False) -> None:
+        """`is_trial` says that the store's root is a trial's folder, where its checkpoints lie."""
         self._local, self._store = local, store
+        self._place = safe_path_in_trial if is_trial else str
         self._sent: dict[str, Entry] = {}
         self._fetched: dict[str, tuple[Entry, int]] = {}
 
@@ -29,7 +32,7 @@ class FolderSync:
         parallel_map(self._push_file, [entry for entry in changed if not entry.is_folder])
         for folder in empty_folders(entries):
             if folder not in self._sent and not is_excluded(f"{folder}/", exclude):
-                self._store.make_folder(folder)
+                self._store.make_folder(self._place(folder))
                 self._sent[folder] = Entry(folder, is_folder=True)
 
     def pull(self, exclude: Sequence[str] = ()) -> None:
@@ -54,5 +57,5 @@ class FolderSync:
                 local_files.copy_file(self._local / entry.path, copy)
             except FileNotFoundError:
                 return
-            self._store.upload(copy, entry.path)
+            self._store.upload(copy, self._place(entry.path))
         self._sent[entry.path] = entry

@@ -6,18 +6,22 @@ from collections.abc import Sequence
 from tune_durable.journal import records
 from tune_durable.storage.base import Entry
 from tune_durable.transfer.folders import missing_files
+from tune_durable.transfer.namesakes import own_path
 
 
 class Inventory:
     def __init__(self, entries: Sequence[Entry]) -> None:
+        #: A file that is stored aside from a checkpoint counts under its own path.
         self.file_sizes: dict[str, int] = {}
         #: By folder from the experiment's: its content, with paths from that folder.
         self.folders: dict[str, list[Entry]] = {}
         self._by_trial: dict[str, list[str]] = defaultdict(list)
         for entry in entries:
             trial, name, inside = [*entry.path.split("/", 2), "", ""][:3]
-            if not entry.is_folder and not records.CHECKPOINT_PATH.match(entry.path):
-                self.file_sizes[entry.path] = entry.size
+            if not entry.is_folder:
+                path = own_path(entry.path)
+                if path != entry.path or path not in self.file_sizes:
+                    self.file_sizes[path] = entry.size
             if not name or not (entry.is_folder or inside):
                 continue
             if (folder := f"{trial}/{name}") not in self.folders:

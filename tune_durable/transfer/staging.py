@@ -1,61 +1,72 @@
-"""Watches the driver's staging folder, and turns what Tune wrote there into edits."""
+"""Watches the driver's staging folder, and turns what is written there into changes.
 
-import io
+Tune's own files always go into the journal. Users' files do while there is room, since the journal
+keeps every version. Past that they are "bulky": they go to storage as they are, as in plain Ray.
+"""
+
+import logging
 import os
-import time
-import zlib
-from collections import Counter
+import stat
 from collections.abc import Iterable, Mapping
-from pathlib import Path, PurePosixPath
-from typing import BinaryIO, NamedTuple
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from tune_durable.journal import layout
-from tune_durable.journal.moment import Change, Edit
+from tune_durable.journal.moment import Moment
 from tune_durable.storage import local_files
-from tune_durable.storage.base import Entry
-from tune_durable.storage.names import check_path, inside
+from tune_durable.storage.names import check_path, fits_here, inside
 from tune_durable.transfer.batch import Batch
-from tune_durable.transfer.folders import scan_local
+from tune_durable.transfer.folders import walk
+from tune_durable.transfer.staged_file import PARAMS_FILES, Held, Stamp, is_tunes
+from tune_durable.transfer.staged_file import is_log as is_log
 
-#: A user's file whose whole writings add up to more leaves the journal, which keeps each of them.
-MOST_REWRITTEN_BYTES = 16 << 20
-_COMPARED_WHOLE = 1 << 20
-_COMPARED_ENDS = 4096
-_PARAMS = ("params.json", "params.pkl")
-_CLOCK_TICK_NS = 20_000_000
+logger = logging.getLogger(__name__)
 
-
-def is_log(name: str) -> bool:
-    """Whether Tune appends to this file at each step, and does nothing else to it."""
-    return name in (layout.RESULT_FILE, layout.PROGRESS_FILE) or name.startswith(
-        layout.EVENTS_PREFIX
-    )
+#: All that the journal of one run takes of users' files, every version counted.
+JOURNAL_SHARE = 64 << 20
+#: One file may use a quarter of what the others have left, so large ones leave room for small.
+_PARTS = 4
+MOST_REWRITTEN_BYTES = JOURNAL_SHARE // _PARTS
+_WITNESS = f"{local_files.TEMPORARY_PREFIX}oldest"
 
 
-def _is_tunes(name: str) -> bool:
-    return is_log(name) or name in _PARAMS
+@dataclass(frozen=True)
+class _Seen:
+    #: None for a bulky file.
+    held: Held | None = field(default_factory=Held)
+    stamp: Stamp | None = None
+    #: Whether an equal stamp shows that nothing was written since.
+    is_settled: bool = False
+    spent: int = 0
 
 
-class _Seen(NamedTuple):
-    size: int
-    stamp: int
-    fingerprint: int
+@dataclass
+class _Take:
+    """One call's findings. They count as seen only once it has all of them."""
+
+    room: int
+    batch: Batch = field(default_factory=Batch)
+    seen: dict[str, dict[str, _Seen]] = field(default_factory=dict)
 
 
 class Staging:
-    """Used by the control loop alone, between Tune's own writes."""
+    """Used by the control loop alone. Trainables may write to the folder at any time."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, base: Moment | None = None) -> None:
+        """`base` is the moment that a resumed run goes on from."""
         self.root = root
-        root.mkdir(parents=True, exist_ok=True)
-        self._seen: dict[str, _Seen] = {}
+        # Whatever clears out old files takes this one first. From then on, a file that has gone
+        # does not prove that its owner wanted it gone.
+        local_files.write_tail(root / _WITNESS, 0, b"")
+        self._room = JOURNAL_SHARE - (_spent_in(base) if base else 0)
+        #: By the name under `root`, and then by path.
+        self._seen: dict[str, dict[str, _Seen]] = {}
         self._trial_folders: set[str] = set()
-        self._others: list[str] = []
-        self._freed: set[str] = set()
-        self._root_stamp = 0
-        self._rewritten: Counter[str] = Counter()
-        self._bulky: dict[str, Entry] = {}
-        self._changed_bulky: set[str] = set()
+        self._active: set[str] = set()
+        self._owed: set[str] = set()
+        self._others: tuple[Stamp | None, set[str]] = None, set()
+        self._freed: dict[str, Stamp] = {}
+        self._warnings: set[str] = set()
 
     def add_trial(self, folder: str) -> None:
         self._trial_folders.add(folder)
@@ -66,135 +77,191 @@ class Staging:
     def restore(self, files: Mapping[str, bytes]) -> None:
         """Lays out files that the journal already holds."""
         for path, content in files.items():
+            if not fits_here(path):
+                self._warn(f"{path!r} stays in storage alone: this system has no such names.")
+                continue
             local_files.write_tail(inside(self.root, path), 0, content)
-            fingerprint = (
-                0
-                if is_log(PurePosixPath(path).name)
-                else _fingerprint(io.BytesIO(content), len(content))
-            )
-            self._seen[path] = _Seen(len(content), self._stamp(path), fingerprint)
+            held = replace(Held().followed_by(content), is_exact=True)
+            self._seen.setdefault(path.partition("/")[0], {})[path] = _Seen(held, spent=held.size)
 
     def take(self, folders: Iterable[str] | None = None) -> Batch:
-        """What has changed in these trials' folders (default: all), and outside any trial's."""
-        edits, bulky = self.changes(folders), self.take_bulky()
-        return Batch(Change(edits=edits, removed_files=set(bulky)), bulky=bulky)
+        """What has changed in these trials' folders (default: all), and outside any trial's.
 
-    def changes(self, folders: Iterable[str] | None = None) -> dict[str, Edit]:
-        """What is new in these trials' folders (default: all), and outside any trial's."""
-        names = self._trial_folders if folders is None else folders
-        edits = {}
-        for name in [*names, *self._other_names(rescan=folders is None)]:
-            for entry in self._files_under(name):
-                is_on_its_way_out = name in self._freed and _is_tunes(entry.path.partition("/")[2])
-                if not is_on_its_way_out and (edit := self._read_change(entry)):
-                    edits[entry.path] = edit
-        return edits
-
-    def take_bulky(self) -> dict[str, Path]:
-        """The files that `changes` has found changed, and left out for their bulk."""
-        changed, self._changed_bulky = self._changed_bulky, set()
-        return {path: self.root / path for path in changed}
+        If it raises, nothing was taken, and the next call hands over all that was due. A folder
+        that is no longer asked for, and each one by default, is checked without trust in stamps.
+        """
+        active = set(folders or ())
+        self._owed |= (
+            {*self._trial_folders, *self._seen} if folders is None else self._active - active
+        )
+        self._active = active
+        others = self._other_names(rescan=folders is None)
+        take = _Take(self._room)
+        for name in sorted(active | others | self._owed):
+            self._look_under(name, take, thorough=name in self._owed)
+        self._seen.update(take.seen)
+        self._room, self._owed = take.room, set()
+        return take.batch
 
     def log_sizes(self, folder: str) -> dict[str, int]:
         try:
-            with os.scandir(self.root / folder) as scan:
-                # Not the entry's own stat: on Windows it lags for a file that is open.
-                return {each.name: os.stat(each).st_size for each in scan if is_log(each.name)}
+            logs = [
+                each for each in local_files.list_folder(self.root / folder) if is_log(each.name)
+            ]
         except FileNotFoundError:
             return {}
+        # Not the entry's own stat: on Windows it lags for a file that is open.
+        found = {each.name: local_files.stat(each) for each in logs}
+        return {name: s.st_size for name, s in found.items() if s and stat.S_ISREG(s.st_mode)}
 
     def cut_logs(self, folder: str, sizes: Mapping[str, int]) -> int:
-        """Cuts a trial's logs back to `sizes`, sets its later rows aside and counts them."""
-        rows = b""
+        """Cuts a trial's logs back to `sizes`, sets its later rows aside and counts them.
+
+        A log that `sizes` does not name is emptied. One that has been forgotten stays whole.
+        """
+        count, known = 0, self._seen.get(folder, {})
         for name, size in self.log_sizes(folder).items():
             path, keep = f"{folder}/{name}", sizes.get(name, 0)
-            if size <= keep:
+            if size <= keep or path in self._freed:
                 continue
-            if name == layout.RESULT_FILE:
-                with (self.root / path).open("rb") as file:
-                    file.seek(keep)
-                    rows = file.read()
-            local_files.write_tail(self.root / path, keep, b"")
-            if path in self._seen:
-                self._seen[path] = _Seen(min(keep, self._seen[path].size), -1, 0)
-        if rows:
-            aside = self.root / folder / layout.SET_ASIDE_FILE
-            local_files.write_tail(aside, aside.stat().st_size if aside.exists() else 0, rows)
-        return rows.count(b"\n")
+            with local_files.open_file(self.root / path) as file:
+                if (seen := known.get(path)) and seen.held and keep < seen.held.size:
+                    known[path] = _Seen(seen.held.cut(file, keep))
+                file.seek(keep)
+                rows = file.read() if name == layout.RESULT_FILE else b""
+            self._cut(self.root / path, keep, rows)
+            count += rows.count(b"\n")
+        return count
 
     def forget_logs(self, folder: str) -> list[Path]:
         """A finished trial's files that may be removed. Those of callbacks may yet grow."""
-        paths = [f"{folder}/{name}" for name in [*self.log_sizes(folder), *_PARAMS]]
-        self._freed.add(folder)
-        return [self.root / path for path in paths if self._seen.pop(path, None)]
+        known, freed = self._seen.get(folder, {}), {}
+        for path, seen in known.items():
+            name = path.partition("/")[2]
+            status = local_files.stat(self.root / path)
+            if status and seen.held and (is_log(name) or name in PARAMS_FILES):
+                with local_files.open_file(self.root / path) as file:
+                    held = seen.held.standing_in(file, status.st_size, may_glance=False)
+                if held.is_exact and held.size == status.st_size:
+                    freed[path] = Stamp.of(status)
+        self._freed.update(freed)
+        self._seen[folder] = {path: seen for path, seen in known.items() if path not in freed}
+        return [self.root / path for path in freed]
 
-    def _other_names(self, rescan: bool) -> list[str]:
+    def _cut(self, log: Path, size: int, rows: bytes) -> None:
+        """The rows end up in exactly one of the two files."""
+        aside = log.with_name(layout.SET_ASIDE_FILE)
+        end = status.st_size if (status := local_files.stat(aside)) else 0
+        try:
+            if rows:
+                local_files.write_tail(aside, end, rows)
+            local_files.write_tail(log, size, b"")
+        except OSError:
+            if rows:
+                local_files.write_tail(aside, end, b"")
+            raise
+
+    def _other_names(self, rescan: bool) -> set[str]:
         # Listing the root costs as much as there are trials, so its stamp is consulted first.
-        stamp = self._stamp("")
-        if rescan or stamp != self._root_stamp:
-            self._others = list(set(os.listdir(self.root)) - self._trial_folders)
-            self._root_stamp = stamp if time.time_ns() - stamp > _CLOCK_TICK_NS else 0
-        return self._others
+        if not (status := local_files.stat(self.root)):
+            local_files.make_folder(self.root)
+            return set()
+        if (stamp := Stamp.of(status)) != self._others[0] or rescan:
+            trusted = stamp if stamp.is_settled() else None
+            names = {each.name for each in local_files.list_folder(self.root)} | self._seen.keys()
+            self._others = trusted, names - self._trial_folders - {_WITNESS}
+        return self._others[1]
 
-    def _files_under(self, name: str) -> list[Entry]:
-        path = self.root / name
+    def _look_under(self, name: str, take: _Take, thorough: bool) -> None:
+        known, closed = self._seen.get(name, {}), []
+
+        def may_enter(path: str) -> bool:
+            if os.access(place := self.root / path, os.R_OK | os.X_OK) or not os.path.exists(place):
+                return True
+            self._warn(f"The folder {place} may not be read, so it is not stored.")
+            closed.append(f"{path}/")
+            return False
+
+        found = {}
+        for path, status in walk(self.root / name, name, may_enter):
+            stamp = Stamp.of(status)
+            if stat.S_ISREG(status.st_mode) and not self._is_freed(path, stamp):
+                found[path] = self._look_at(path, stamp, known.get(path, _Seen()), take, thorough)
+        missing = {path for path in known.keys() - found.keys() if not path.startswith((*closed,))}
+        deleted = self._deleted_on_purpose(name, missing) if missing else set()
+        take.batch.change.removed_files |= deleted
+        if seen := {path: each for path, each in (known | found).items() if path not in deleted}:
+            take.seen[name] = seen
+        elif known:
+            take.seen[name] = {}
+
+    def _is_freed(self, path: str, stamp: Stamp) -> bool:
+        if (freed := self._freed.get(path)) is None:
+            return False
+        if freed != stamp and is_log(path.partition("/")[2]):
+            # Its earlier bytes may have gone from here, so this file would replace the rows.
+            self._warn(f"{path} was written long after its trial ended. That is not stored.")
+            return True
+        return freed == stamp
+
+    def _deleted_on_purpose(self, name: str, missing: set[str]) -> set[str]:
+        """Whoever clears out a whole trial wants room on this disk, not to lose its files."""
+        gone = set()
+        for path in missing:  # A listing can miss a file while it is being replaced.
+            status = local_files.stat(self.root / path)
+            if not status or not stat.S_ISREG(status.st_mode):
+                gone.add(path)
+        is_cleared_out = any(map(is_tunes, gone)) or (
+            name in self._trial_folders and not local_files.exists(self.root / name)
+        )
+        return set() if is_cleared_out or not local_files.exists(self.root / _WITNESS) else gone
+
+    def _look_at(self, path: str, stamp: Stamp, seen: _Seen, take: _Take, thorough: bool) -> _Seen:
+        # Windows leaves the time of an open file as it is, and so may a write to mapped memory.
+        is_trusted = seen.is_settled and not thorough and not (seen.held and os.name == "nt")
+        if is_trusted and stamp == seen.stamp:
+            return seen
+        now = replace(seen, stamp=stamp, is_settled=stamp.is_settled())
         try:
-            if name in self._trial_folders or path.is_dir():
-                return [entry for entry in scan_local(path, name) if not entry.is_folder]
-            status = path.stat()
-        except FileNotFoundError:
-            return []
-        return [Entry(name, status.st_size, stamp=status.st_mtime_ns)]
+            if seen.held and (journaled := self._read(path, stamp, seen, now, take, thorough)):
+                return journaled
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return seen  # Gone since it was listed, which the next look finds.
+        except PermissionError:
+            if is_tunes(path):
+                raise
+        take.batch.change.removed_files.add(check_path(path))
+        take.batch.bulky[path] = self.root / path
+        return replace(now, held=None)
 
-    def _stamp(self, path: str) -> int:
-        self.root.mkdir(parents=True, exist_ok=True)  # A cleaner of old files may have been by.
-        return (self.root / path).stat().st_mtime_ns
+    def _read(
+        self, path: str, stamp: Stamp, seen: _Seen, now: _Seen, take: _Take, thorough: bool
+    ) -> _Seen | None:
+        """Adds the file's edit to `take`. None if the journal has no room for it."""
+        assert seen.held
+        is_free, before = is_tunes(path), seen.stamp
+        has_grown = before and before.inode == stamp.inode and before.size < stamp.size
+        may_glance = is_free and not thorough and bool(has_grown or before == stamp)
+        with local_files.open_file(self.root / path) as file:
+            held = seen.held.standing_in(file, stamp.size, may_glance)
+            if held.is_exact and held.size == stamp.size:
+                return replace(now, held=held)
+            cost = 0 if is_free else stamp.size - held.size + len(path)
+            if cost and _PARTS * (seen.spent + cost) > take.room + seen.spent:
+                return None
+            held, edit = held.edit_to(file, stamp.size)
+        take.batch.change.edits[check_path(path)] = edit
+        take.room -= cost
+        return replace(now, held=held, spent=seen.spent + cost)
 
-    def _read_change(self, entry: Entry) -> Edit | None:
-        if entry.path in self._bulky:
-            self._note_bulky(entry)
-            return None
-        seen = self._seen.get(entry.path)
-        if seen and (seen.size, seen.stamp) == (entry.size, entry.stamp) and os.name != "nt":
-            return None
-        try:
-            file = local_files.patiently(lambda: open(self.root / entry.path, "rb"))  # noqa: SIM115
-        except FileNotFoundError:
-            return None
-        with file:
-            offset = seen.size if seen and _continues(file, entry, seen) else 0
-            if not offset and not (_is_tunes(entry.name) or entry.name == layout.SET_ASIDE_FILE):
-                self._rewritten[entry.path] += max(entry.size, seen.size if seen else 0)
-                if self._rewritten[entry.path] > MOST_REWRITTEN_BYTES:
-                    self._note_bulky(entry)
-                    return None
-            file.seek(offset)
-            edit = Edit(offset, file.read())
-            fingerprint = 0 if is_log(entry.name) else _fingerprint(file, edit.end)
-        self._seen[check_path(entry.path)] = _Seen(edit.end, entry.stamp, fingerprint)
-        unchanged = seen and seen.stamp != -1 and edit == (seen.size, b"")
-        return None if unchanged else edit
-
-    def _note_bulky(self, entry: Entry) -> None:
-        if self._bulky.get(entry.path) != entry:
-            self._bulky[check_path(entry.path)] = entry
-            self._changed_bulky.add(entry.path)
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning("%s", message)
 
 
-def _continues(file: BinaryIO, entry: Entry, seen: _Seen) -> bool:
-    """Whether the file still begins with what was seen of it."""
-    size = os.fstat(file.fileno()).st_size
-    if size < seen.size or is_log(entry.name):
-        return size >= seen.size
-    if size == seen.size > _COMPARED_WHOLE:
-        return entry.stamp == seen.stamp
-    return _fingerprint(file, seen.size) == seen.fingerprint
-
-
-def _fingerprint(file: BinaryIO, size: int) -> int:
-    file.seek(0)
-    if size <= _COMPARED_WHOLE:
-        return zlib.crc32(file.read(size))
-    head = file.read(_COMPARED_ENDS)
-    file.seek(size - _COMPARED_ENDS)
-    return zlib.crc32(head + file.read(_COMPARED_ENDS))
+def _spent_in(moment: Moment) -> int:
+    """All the bytes of files that the journal carries, but for Tune's own as they stand."""
+    carried = sum(segment.size for segment in moment.segments)
+    carried += sum(len(edit.data) for edit in moment.recent_edits.values())
+    return carried - sum(size for path, size in moment.file_sizes.items() if is_tunes(path))

@@ -1,18 +1,23 @@
 """Publishes Tune's usual files, from a private copy of their committed bytes."""
 
-import hashlib
+import logging
 import secrets
-import shutil
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
-from tune_durable.errors import StorageError
+import xxhash
+
+from tune_durable.errors import StorageError, UnsafePathError
 from tune_durable.journal.moment import Edit
 from tune_durable.storage import local_files
 from tune_durable.storage.base import CHUNK_BYTES, Store
-from tune_durable.storage.names import inside
+from tune_durable.storage.credentials import redact
 from tune_durable.threads import parallel_map
+from tune_durable.transfer.staged_file import is_tunes
+from tune_durable.transfer.stored_copies import StoredCopies
+
+logger = logging.getLogger(__name__)
 
 #: A larger file is sent again only once it has doubled, so bytes sent grow linearly with it.
 ALWAYS_REFRESHED_BYTES = 256 * 1024
@@ -22,18 +27,25 @@ Render = Callable[[], bytes]
 
 
 class View:
-    """The writer's thread feeds it after each commit; another thread publishes."""
+    """The writer's thread feeds it after each commit; another thread publishes.
+
+    Whatever raises may be called again, and nothing that was due is forgotten.
+    """
 
     def __init__(self, copy: Path, store: Store, check_lease: Callable[[], None]) -> None:
         self._copy, self._store, self._check_lease = copy, store, check_lease
+        self.stored = StoredCopies(store, check_lease)
         self._lock = threading.Lock()
         self._held: dict[str, int] = {}
+        self.bulky: dict[str, Path] = {}
         self._stale: set[str] = set()
+        self._sending: set[str] = set()
+        self._deleted: set[str] = set()
         self._sent_sizes: dict[str, int] = {}
         self._ended: set[str] = set()
         self._rendered: dict[str, Render] = {}
         self._digests: dict[str, bytes] = {}
-        self._bulky: dict[str, Path] = {}
+        self._warned: set[str] = set()
 
     def apply(self, edits: Mapping[str, Edit], read_files: ReadFiles) -> None:
         """Takes committed edits. A file that the copy lacks is first read from the journal."""
@@ -42,7 +54,8 @@ class View:
             with self._lock:
                 for path, edit in list(pending.items()):
                     if edit.offset <= self._held.get(path, 0):
-                        local_files.write_tail(inside(self._copy, path), *edit)
+                        self._drop(path)  # If the write fails, the copy is worth nothing.
+                        local_files.write_tail(self._copy_of(path), *edit)
                         self._held[path] = edit.end
                         self._stale.add(path)
                         del pending[path]
@@ -50,31 +63,55 @@ class View:
                 pending = {path: Edit(0, data) for path, data in read_files(pending).items()}
 
     def take_as_they_are(self, files: Mapping[str, Path]) -> None:
-        """Takes changed files that the journal does not hold, by their places in staging."""
+        """Takes files that the journal does not hold, by their places in staging."""
         with self._lock:
-            self._bulky.update(files)
-            self._stale.update(files)
+            for path, place in files.items():
+                self._drop(path)
+                self.bulky[path] = place
+                self._stale.add(path)
+                local_files.remove_scratch_file(self._copy_of(path))
+
+    def delete(self, paths: Iterable[str]) -> None:
+        """Takes files whose deletion is committed."""
+        with self._lock:
+            for path in paths:
+                self._drop(path)
+                self._deleted.add(path)
+                self._sent_sizes.pop(path, None)
+                local_files.remove_scratch_file(self._copy_of(path))
+
+    def hold_back(self, paths: Iterable[str]) -> None:
+        """These are about to be deleted, so no further version of them is sent."""
+        with self._lock:
+            self._stale.difference_update(paths)
+
+    def is_behind(self, path: str) -> bool:
+        with self._lock:
+            return path in self._stale or path in self._sending or path in self._deleted
 
     def end_trials(self, folders: Iterable[str]) -> None:
         """Their files go out with the next `publish`, however large."""
         with self._lock:
             self._ended.update(folders)
 
-    def render(self, files: Mapping[str, Render]) -> None:
-        """Takes files that the journal does not hold as such. The last one is sent last."""
+    def render(self, files: Mapping[str, Render], in_order: bool = True) -> None:
+        """Takes files that the journal does not hold as such. In order, the last is sent last."""
         with self._lock:
-            self._rendered.update(files)
+            older = {path: each for path, each in self._rendered.items() if path not in files}
+            self._rendered = {**older, **files} if in_order else {**files, **older}
 
     def publish(self, periodic: bool = False, everything: bool = False) -> None:
         with self._lock:
             ended, self._ended = self._ended, set()
             rendered, self._rendered = self._rendered, {}
+            deleted = list(self._deleted)
             due = [
                 path
                 for path in self._stale
                 if everything or _folder(path) in ended or (periodic and self._is_worth_it(path))
             ]
         try:
+            parallel_map(self._delete_copy, deleted)  # A new file may need the place.
             if due or rendered:
                 self._send_all(due, rendered)
         except BaseException:
@@ -87,13 +124,34 @@ class View:
                 if path not in self._stale:
                     del self._held[path]
                     self._sent_sizes.pop(path, None)
-                    local_files.remove_scratch_file(self._copy / path)
+                    if is_tunes(path):  # They are never deleted.
+                        self.stored.forget(path)
+                    local_files.remove_scratch_file(self._copy_of(path))
+
+    def _copy_of(self, path: str) -> Path:
+        """Under a name that any system can hold, and that is never a folder's."""
+        return self._copy / xxhash.xxh3_128_hexdigest(path.encode(errors="surrogatepass"))
+
+    def _drop(self, path: str) -> None:
+        self._held.pop(path, None)
+        self.bulky.pop(path, None)
+        self._stale.discard(path)
+        self._deleted.discard(path)
 
     def _is_worth_it(self, path: str) -> bool:
-        if path in self._bulky:
+        if path in self.bulky:
             return True
         size, sent = self._held[path], self._sent_sizes.get(path, 0)
         return size <= ALWAYS_REFRESHED_BYTES or size >= 2 * sent or size < sent
+
+    def _delete_copy(self, path: str) -> None:
+        try:
+            self.stored.delete(path)
+        except StorageError as error:
+            self._warn(path, "was deleted, but its copy in storage remains", error)
+        else:
+            with self._lock:
+                self._deleted.discard(path)
 
     def _send_all(self, due: list[str], rendered: Mapping[str, Render]) -> None:
         refusals: list[StorageError] = []
@@ -104,7 +162,7 @@ class View:
                 if path in rendered:
                     self._send_rendered(path, rendered[path]())
                 else:
-                    self._send_copy(path)
+                    self._send_file(path)
             except StorageError as error:
                 refusals.append(error)
 
@@ -115,43 +173,71 @@ class View:
             raise refusals[0]
 
     def _send_rendered(self, path: str, data: bytes) -> None:
-        digest = hashlib.sha256(data).digest()
+        digest = xxhash.xxh3_128_digest(data)
         if self._digests.get(path) != digest:
+            self._digests.pop(path, None)
             self._store.put(path, data)
             self._digests[path] = digest
 
-    def _send_copy(self, path: str) -> None:
-        frozen = self._copy / f"{local_files.TEMPORARY_PREFIX}{secrets.token_hex(8)}"
+    def _send_file(self, path: str) -> None:
         with self._lock:
-            self._stale.discard(path)
-            bulky, size = self._bulky.get(path), self._held.get(path, 0)
-            data = (self._copy / path).read_bytes() if not bulky and size <= CHUNK_BYTES else None
-            if data is None and not bulky:
-                shutil.copyfile(self._copy / path, frozen)
-        try:
-            if bulky and not _freeze(bulky, frozen):
+            if path not in self._stale:
                 return
-            if data is None:
-                self._store.upload(frozen, path)
-            else:
-                self._store.put(path, data)
-            self._sent_sizes[path] = size
-        except BaseException:
+            self._stale.discard(path)
+            self._sending.add(path)
+            bulky = self.bulky.get(path)
+        frozen = self._copy / secrets.token_hex(8)
+        try:
+            self._send_bulky(path, bulky, frozen) if bulky else self._send_copy(path, frozen)
+        except BaseException as error:
+            if _is_for_its_name(path, error):  # Plain Ray finishes too, and without the file.
+                self._warn(path, "has a name that this storage cannot hold", error)
+                return
             with self._lock:
-                self._stale.add(path)
+                if path in self._held or path in self.bulky:
+                    self._stale.add(path)
             raise
         finally:
-            frozen.unlink(missing_ok=True)
+            with self._lock:
+                self._sending.discard(path)
+            local_files.remove_scratch_file(frozen)
+
+    def _send_copy(self, path: str, frozen: Path) -> None:
+        with self._lock:
+            if (size := self._held.get(path)) is None:
+                return
+            if size > CHUNK_BYTES:
+                local_files.copy_file(self._copy_of(path), frozen)
+            else:
+                data = local_files.read_scratch_file(self._copy_of(path))
+        self.stored.upload(path, frozen) if size > CHUNK_BYTES else self.stored.put(path, data)
+        self._sent_sizes[path] = size
+
+    def _send_bulky(self, path: str, file: Path, frozen: Path) -> None:
+        """If its owner is writing to it, or has deleted it, the next capture sees that."""
+        local_files.make_folder(self._copy)
+        try:
+            if self.stored.holds(path, file):
+                return
+            local_files.copy_file(file, frozen)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return
+        except PermissionError as error:
+            self._warn(path, "may not be read, so it is not stored", error)
+            return
+        self.stored.upload(path, frozen)
+
+    def _warn(self, path: str, problem: str, error: BaseException) -> None:
+        if path not in self._warned:
+            self._warned.add(path)
+            logger.warning("%r %s. %s", path, problem, redact(str(error)))
 
 
-def _freeze(file: Path, copy: Path) -> bool:
-    """False if it is gone. If its owner is writing to it, the next capture sees a change."""
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        local_files.patiently(lambda: shutil.copyfile(file, copy))
-    except FileNotFoundError:
-        return False
-    return True
+def _is_for_its_name(path: str, error: BaseException) -> bool:
+    is_text = path.encode(errors="replace").decode() == path
+    return isinstance(error, UnsafePathError) or (
+        isinstance(error, StorageError) and not is_text and "surrogate" in str(error)
+    )
 
 
 def _folder(path: str) -> str:

@@ -18,7 +18,7 @@ from tune_durable.journal.moment import Change
 from tune_durable.journal.names import ROOT
 from tune_durable.threads import parallel_map
 from tune_durable.transfer.batch import Batch
-from tune_durable.transfer.session import Session, new_meters
+from tune_durable.transfer.session import Claimed, new_meters
 from tune_durable.tune import compat, config, loading, parts, placeholders, space
 from tune_durable.tune.adopt import adopt
 from tune_durable.tune.capture import Capture
@@ -33,6 +33,7 @@ from tune_durable.tune.tuner import TUNER, TunerState
 logger = logging.getLogger(__name__)
 
 _FIGURES_PERIOD = 10.0
+_RELEASE_SECONDS = 12.0
 _open_managers: set["DurableExperimentStateManager"] = set()
 
 
@@ -80,13 +81,13 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         self._followers = make_followers(
             self.config, location, self._goal, self._scratch, self.meters["mirror"]
         )
-        self.session = Session(store, self._scratch, self.config.lease_timeout, self.meters)
+        self.claimed = Claimed(store, self._scratch, self.config.lease_timeout, self.meters)
         _open_managers.add(self)
         try:
             if not opening.is_current(store):
                 opening = Opening.read(store, binding, launch, resume_config)
             opening.warn_of_earlier_run(store)
-            self._opening, storage.driver = opening, self.session.lease.driver
+            self._opening, storage.driver = opening, self.claimed.lease.driver
             self.capture = Capture(
                 controller, binding, opening.moment, self._scratch, self.meters["capture"]
             )
@@ -119,7 +120,7 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
             capture.moved_paths = space.overrides(*spaces, earlier)
         for experiment in launch.experiments:
             placeholders.answer_to_other_rays(experiment.spec["config"], launch.resolvers)
-        self.resumption = Resumption(controller, capture, self.session.store, resume_config)
+        self.resumption = Resumption(controller, capture, self.claimed.store, resume_config)
         if opening.moment:
             with loading.explained(opening.moment, capture.binding):
                 self._repairs = self.resumption.from_journal(opening.moment)
@@ -135,12 +136,12 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         """Stores the first snapshot. Tune fills the searcher only after building the controller."""
         if self._started:
             return
-        opening, capture, store = self._opening, self.capture, self.session.store
+        opening, capture, store = self._opening, self.capture, self.claimed.store
         moment, location = opening.moment, self._storage.location
         if moment:
             capture.parts.restore_random()
         self._session_name = layout.new_session(
-            opening.entries, self.session.lease.driver.epoch, time.time()
+            opening.entries, self.claimed.lease.driver.epoch, time.time()
         )
         self._controller._session_str = self._session_name
         earlier = records.read_run(moment) if moment else None
@@ -174,8 +175,14 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         if self._tuner:
             first.change.records[TUNER] = self._tuner.stored
             files[layout.TUNER_FILE] = self._tuner.loader
-        self.session.begin(opening.run, moment, first, self._view_period, self._followers)
+        self.session = self.claimed.run(opening.run, moment, self._view_period, self._followers)
+        self.session.submit(first)
         self._started = True
+        try:
+            self.session.flush_journal(time.monotonic() + self.config.sync_timeout)
+        except Exception as error:
+            self.stop_with(error)
+            raise
         parallel_map(lambda path: store.put(path, files[path]), files)
         del self._opening
 
@@ -239,7 +246,7 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         if uploads > max(limit, self._controller._total_time / 4):
             slow.add("checkpoint upload")
         # An outage has had its own warning.
-        if slow and not self.session.store.health.had_outage:
+        if slow and not self.claimed.store.health.had_outage:
             self._warned = True
             logger.warning(
                 "Syncing is slow. %s", diagnose({phase: figures[phase] for phase in slow})
@@ -249,7 +256,7 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         self._failure = error
 
     def raise_if_failed(self) -> None:
-        if error := self._failure or self.session.error:
+        if error := self._failure or self.claimed.crew.error:
             raise error
 
     def flush_journal(self, timeout: float) -> None:
@@ -263,7 +270,7 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         """
         if self._sealed or self not in _open_managers:
             return
-        if consistent and not isinstance(self.session.error, LeaseLostError):
+        if consistent and not isinstance(self.claimed.crew.error, LeaseLostError):
             self.start()
             self._finished = self._controller.is_finished()
             self._submit(self.capture.take(last=True), render=True)
@@ -281,7 +288,7 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         try:
             self._flush(timeout)
         except BaseException as error:
-            self.session.close(release=False)
+            self._release(tell=False)
             if isinstance(error, LeaseLostError):
                 if not isinstance(in_flight, LeaseLostError):
                     raise
@@ -292,7 +299,7 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
                 raise failure from (None if isinstance(error, TuneDurableError) else error)
             logger.error("%s", failure)
             raise
-        self.session.close()
+        self._release()
 
     def _flush(self, timeout: float | None) -> None:
         session = self.session
@@ -301,32 +308,31 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
             session.submit(self.capture.take_files())
         if self._flush_failure:
             raise self._flush_failure
-        session.flush_journal(deadline)
-        session.flush_deletes(deadline)
-        session.flush_view(deadline)
+        flushed = session.flush(deadline, self.config.sync_artifacts)
         self._warn_if_slow()
         # Only now is it finished: the word promises that Tune's usual files are exact.
         self._run.finished = self._finished
         last = {records.RUN: records.dump(vars(self._run)), records.FIGURES: self._stored_figures()}
-        session.submit(Batch(Change({**last})))
-        session.flush_journal(deadline)
+        flushed.commit(Change({**last}), deadline)
         if self._finished and self._tuner:
-            session.publish(layout.TUNER_FILE, self._tuner.plain, deadline)
+            flushed.publish(layout.TUNER_FILE, self._tuner.plain, deadline)
         if self._followers:
-            session.flush_followers(deadline if timeout else None)
+            flushed.flush_followers(deadline if timeout else None)
             # What a follower was reading, or had yet to copy, could not be deleted before.
             deadline = deadline if timeout else time.monotonic() + self.config.sync_timeout
             if self._finished:
                 self.capture.references.keep_best(None, None)
-                session.submit(Batch(Change(self.capture.references.changes(None))))
-                session.flush_journal(deadline)
+                flushed.commit(Change(self.capture.references.changes(None)), deadline)
             session.flush_deletes(deadline)
+
+    def _release(self, tell: bool = True) -> None:
+        self.claimed.release(time.monotonic() + _RELEASE_SECONDS, tell)
 
     def abandon(self) -> None:
         """Lets go without a last capture."""
         if self in _open_managers:
             _open_managers.discard(self)
-            self.session.close()
+            self._release()
 
     @property
     def is_running(self) -> bool:
@@ -350,4 +356,4 @@ def any_running() -> bool:
 def _stop_uploads() -> None:
     # A request cannot be made this late, and one under way would crash the interpreter's exit.
     for each in list(_open_managers):
-        each.session.close(release=False)
+        each._release(tell=False)

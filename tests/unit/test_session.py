@@ -1,0 +1,161 @@
+"""A session writes only when asked, never outwaits its caller, and harms no checkpoint."""
+
+import math
+import threading
+import time
+
+import pytest
+
+from tests.support.fakes import MemoryStore
+from tests.support.staged import files_under
+from tune_durable.errors import StorageError
+from tune_durable.journal import records, summary
+from tune_durable.journal.lease import Claim
+from tune_durable.journal.moment import GARBAGE, Change, Edit
+from tune_durable.journal.names import list_objects
+from tune_durable.journal.reader import read_moment
+from tune_durable.storage import local_files
+from tune_durable.storage.location import locate
+from tune_durable.storage.retry import RetryingStore
+from tune_durable.transfer.batch import Batch
+from tune_durable.transfer.incremental import FolderSync
+from tune_durable.transfer.inventory import Inventory
+from tune_durable.transfer.session import Claimed, new_meters
+
+NEVER = math.inf
+KEPT, RELEASED, UNUSED = (f"t/checkpoint_00000{number}" for number in (1, 2, 3))
+
+
+def trial(status, latest=None):
+    record = records.TrialRecord("t", 0, status, "t", {}, {}, latest)
+    return {f"{records.TRIAL}t": records.dump(vars(record))}
+
+
+@pytest.fixture
+def claim(tmp_path):
+    sessions = []
+
+    def claim(store, **options):
+        sessions.append(Claimed(store, tmp_path / "scratch", 3600, new_meters(), **options))
+        return sessions[-1]
+
+    yield claim
+    for each in sessions:
+        each.release(NEVER, tell=False)
+
+
+@pytest.fixture
+def silent():
+    """A store, and a function after which it takes requests and never answers."""
+    store, asked, over = MemoryStore(), threading.Event(), threading.Event()
+
+    def fall_silent():
+        store.before = lambda *_: asked.set() or over.wait()
+        return asked.is_set
+
+    yield RetryingStore(store), fall_silent
+    over.set()
+
+
+def test_a_session_that_is_given_nothing_writes_nothing_but_its_lease(claim):
+    claimed = claim(store := RetryingStore(MemoryStore()))
+    claimed.run(1, None, 0, []).flush(NEVER)
+    claimed.release(NEVER)
+    assert not list_objects(store.inner)
+    assert Claim.newest(store.inner).released
+
+
+@pytest.mark.parametrize("way", ["deadline", "should_stop"])
+def test_a_store_that_never_answers_holds_up_no_claim(claim, silent, way):
+    store, fall_silent = silent
+    limits = {"should_stop": fall_silent(), "deadline": time.monotonic() + 0.1}
+    with pytest.raises(StorageError, match=r"Time ran out|broken off"):
+        claim(store, **{way: limits[way]})
+    assert store.health.abandoned
+
+
+@pytest.mark.parametrize("way", ["deadline", "should_stop"])
+@pytest.mark.parametrize("with_a_commit", [False, True])
+def test_nor_a_flush_or_a_release_and_what_is_unsent_is_kept(
+    claim, silent, tmp_path, way, with_a_commit
+):
+    (store, fall_silent), stop = silent, [lambda: False]
+    claimed = claim(store, should_stop=lambda: stop[0]())
+    running = claimed.run(1, None, 3600, [])
+    has_been_asked = fall_silent()
+    deadline = time.monotonic() + 0.1 if way == "deadline" else NEVER
+    if way == "should_stop":
+        stop[0] = has_been_asked
+    if with_a_commit:
+        running.submit(Batch(Change({"step": b"1"})))
+        with pytest.raises(StorageError, match=r"Time ran out|broken off") as failure:
+            running.flush(deadline)
+    claimed.release(deadline)
+    assert store.health.abandoned
+    if with_a_commit:
+        assert str(tmp_path) in str(running.flush_error(failure.value, tmp_path / "rescue"))
+        assert read_moment(locate(tmp_path / "rescue").open()).records == {"step": b"1"}
+
+
+def test_a_full_local_disk_delays_the_view_and_stops_no_commit(claim, tmp_path, monkeypatch):
+    claimed = claim(store := locate(tmp_path / "exp").open())
+    running = claimed.run(1, None, 3600, [])
+
+    def full(*_):
+        raise OSError("No space left")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(local_files, "write_tail", full)
+        for row in range(3):
+            running.submit(Batch(Change(edits={"t/result.json": Edit(row, b"%d" % row)})))
+            with pytest.raises(OSError, match="No space"):
+                running.flush_journal(NEVER)
+    assert (claimed.crew.error, read_moment(store).file_sizes) == (None, {"t/result.json": 3})
+    running.flush(NEVER)
+    assert store.get("t/result.json") == b"012"
+
+
+def test_the_summary_follows_the_commit_that_ends_a_run(claim):
+    running = claim(store := RetryingStore(MemoryStore())).run(1, None, 3600, [])
+    run = records.RunRecord("id", {}, 0.0)
+    running.submit(Batch(Change({records.RUN: records.dump(vars(run))})))
+    flushed = running.flush(NEVER)
+    assert not summary.read_summary(store).finished
+    flushed.commit(Change({records.RUN: records.dump(vars(run) | {"finished": True})}), NEVER)
+    assert summary.read_summary(store).finished
+
+
+@pytest.mark.parametrize("writer", ["the driver", "a worker"])
+def test_files_named_like_checkpoints_harm_none_and_are_kept(claim, tmp_path, writer):
+    store = locate(tmp_path / "exp").open()
+    running = claim(store).run(1, None, 3600, [])
+    own = [f"{KEPT}/model", f"{KEPT}/x", f"{RELEASED}/model", f"{UNUSED}/x"]
+    for folder in KEPT, RELEASED:
+        store.put(f"{folder}/model", b"checkpoint")
+    edits = {path: Edit(0, b"own") for path in own}
+    if writer == "a worker":
+        for path in own:
+            local_files.write_file(tmp_path / path, edits.pop(path).data)
+        FolderSync(tmp_path / "t", locate(tmp_path / "exp/t").open(), is_trial=True).push()
+
+    def flush(change):
+        running.submit(Batch(change))
+        flushed = running.flush(NEVER, with_artifacts=writer == "a worker")
+        flushed.commit(Change({"again": b""}), NEVER)
+        return files_under(tmp_path / "exp")
+
+    aside = {path.replace("t/", "t/_own_files/", 1): b"own" for path in own}
+    checkpoints = {f"{folder}/model": b"checkpoint" for folder in (KEPT, RELEASED)}
+    assert flush(Change(trial("RUNNING", KEPT), edits)) == aside | checkpoints
+
+    flush(Change(trial("RUNNING", KEPT) | {GARBAGE + RELEASED: b""}))
+    ended = {
+        f"{KEPT}/model": b"checkpoint",
+        **dict.fromkeys(own[1:], b"own"),
+        **dict.fromkeys(list(aside)[:2], b"own"),
+    }
+    assert flush(Change(trial("TERMINATED", KEPT))) == ended
+    assert Inventory(store.list(recursive=True)).file_sizes.items() >= {(p, 3) for p in own}
+
+    released = flush(Change(trial("TERMINATED") | {GARBAGE + KEPT: b""}))
+    assert released.items() >= {(path, b"own") for path in own}
