@@ -2,13 +2,15 @@
 
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tune_durable.errors import UnsafePathError
 from tune_durable.storage import local_files
 from tune_durable.storage.base import Entry, Store, join
 from tune_durable.storage.names import inside
+from tune_durable.storage.reflinks import write_like
+from tune_durable.storage.streams import Cursor
 
 
 class LocalStore(Store):
@@ -54,6 +56,15 @@ class LocalStore(Store):
     def upload(self, source: Path, path: str) -> None:
         with local_files.replacing(self._locate(path)) as temporary:
             local_files.copy_file(source, temporary)
+
+    def read(self, path: str, cursor: Cursor) -> None:
+        with local_files.open_file(self._locate(path)) as file:
+            status = os.fstat(file.fileno())
+            cursor.feed_from(file, status.st_size, f"{status.st_ino}-{status.st_mtime_ns}")
+
+    def write(self, path: str, chunks: Callable[[], Iterable[bytes]], like: str = "") -> None:
+        with local_files.replacing(self._locate(path)) as temporary:
+            write_like(temporary, chunks(), self._locate(like) if like else None)
 
     def download(self, path: str, target: Path) -> None:
         local_files.copy_file(self._locate(path), target)
