@@ -15,8 +15,7 @@ from tune_durable.journal import records
 from tune_durable.journal.lease import Lease
 from tune_durable.journal.moment import GARBAGE, Change, Edit
 from tune_durable.storage.location import locate
-from tune_durable.transfer import replica
-from tune_durable.transfer.folders import copy_file
+from tune_durable.storage.retry import RetryingStore
 from tune_durable.transfer.local_checkpoints import LocalFollower
 from tune_durable.transfer.mirroring import MirrorFollower
 from tune_durable.transfer.session import Batch, Claimed, new_meters
@@ -99,16 +98,21 @@ def test_a_mirror_is_an_experiment_and_drops_only_its_own_copies(tmp_path, bucke
 def test_a_mirror_of_an_unfinished_run_never_has_a_journal_without_its_tuner(tmp_path, monkeypatch):
     copied = []
 
-    def copy(source, target, path):
-        copy_file(source, target, path)
-        copied.append(path)
+    def noting(original):
+        def write(store, *arguments):
+            original(store, *arguments)
+            if store.label.endswith("mirror"):
+                copied.extend(each for each in arguments if isinstance(each, str))
 
-    monkeypatch.setattr(replica, "copy_file", copy)
+        return write
+
+    for name in "put", "upload":
+        monkeypatch.setattr(RetryingStore, name, noting(getattr(RetryingStore, name)))
     locate(tmp_path / "exp").open().put("tuner.pkl", b"the loader")
     with Run(tmp_path, Mirror(tmp_path / "mirror")) as run:
         run.checkpoint(1)
     first_snapshot = next(path for path in copied if path.endswith(".snapshot"))
-    assert copied.index("tuner.pkl") == copied.index(first_snapshot) - 1
+    assert copied[copied.index(first_snapshot) - 1] == "tuner.pkl"
 
 
 def test_a_mirror_copies_a_checkpoint_once(tmp_path):

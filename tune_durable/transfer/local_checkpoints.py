@@ -1,25 +1,25 @@
 """The `LocalCheckpoints` option: committed checkpoints, kept on the driver's machine."""
 
-import contextlib
-import json
 import logging
+import math
 import os
 import secrets
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from tune_durable import options
-from tune_durable.errors import OptionError, TuneDurableError
+from tune_durable.errors import DamagedCheckpointError, OptionError, TuneDurableError
 from tune_durable.figures import Meter
 from tune_durable.journal import records
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.records import CheckpointRecord
 from tune_durable.storage import local_files
-from tune_durable.storage.location import Location
+from tune_durable.storage.location import Location, locate
 from tune_durable.storage.names import inside
 from tune_durable.storage.retry import RetryingStore
-from tune_durable.transfer.folders import download_folder, list_inside, missing_files, scan_local
+from tune_durable.transfer.catalog import Catalog, News, top_folder
+from tune_durable.transfer.checkpoints import check_checkpoint, download_checkpoint, find_damage
+from tune_durable.transfer.ledger import Ledger
 
 logger = logging.getLogger(__name__)
 
@@ -79,15 +79,21 @@ class LocalFollower:
         # Another driver may share the folder.
         self._in_transit = self._folder / f"{local_files.TEMPORARY_PREFIX}{secrets.token_hex(6)}"
         link = self._folder / BEST_LINK
-        if link.exists() and not link.is_symlink():
+        if local_files.exists(link) and not link.is_symlink():
             raise OptionError(f"{link} is in the way of the link to the best checkpoint. Move it.")
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._ledger: dict[str, Any] = {"run": None, "copies": [], "best": []}
-            with contextlib.suppress(FileNotFoundError):
-                self._ledger = json.loads(local_files.read_file(self._folder / _LEDGER))
+            local_files.make_folder(self._folder)
+            self._ledger = Ledger(self._folder / _LEDGER)
         except (OSError, ValueError) as error:
             raise OptionError(f"{self.label} cannot be kept: {error}. Choose another.") from None
+        self._catalog = Catalog()
+        self._has_begun = self._is_ending = False
+        #: Damaged checkpoints are read again only at the end.
+        self._damage: dict[str, TuneDurableError] = {}
+
+    def expect_end(self) -> None:
+        """From now on, each round compares everything."""
+        self._is_ending = True
 
     def cancel(self) -> None:
         """Nothing to do: its downloads end with the session's store."""
@@ -97,111 +103,126 @@ class LocalFollower:
             self._follow(source, moment)
 
     def _follow(self, source: RetryingStore, moment: Moment) -> None:
-        ledger, goal = self._ledger, list(self.goal)
-        if ledger["run"] != (run := records.read_run(moment).id):
-            # Another experiment's copies are not ours to remove, nor is its best ours to beat.
-            ledger.update(run=run, copies=[], best=[])
-        if ledger.get("goal") != goal:
-            ledger.update(goal=goal, best=[])
-        trials = records.read_trials(moment)
-        kept = [checkpoint for trial in trials for checkpoint in trial.checkpoints]
-        wanted = {
-            "best": [],
-            "latest": [trial.checkpoints[-1] for trial in trials if trial.checkpoints],
-            "all": kept,
-        }[self._wanted.keep]
-        better = self._better_than_best(
-            [*filter(None, [records.read_best_checkpoint(moment)]), *kept]
-        )
-        problems: list[TuneDurableError] = []
+        ledger, catalog, run = self._ledger, self._catalog, records.read_run(moment)
+        catalog.update(moment)
+        due = catalog.news.checkpoints
+        if not self._has_begun:
+            ledger.begin(run.id, list(self.goal))
+        if not self._has_begun or self._is_ending or run.finished or self._has_lost_best():
+            due |= catalog.needed | ledger.copies
+            self._has_begun, self._damage = True, {}
+        problems: dict[str, TuneDurableError] = {}
 
         def fetch(checkpoint: CheckpointRecord) -> bool:
             try:
-                self._fetch(source, checkpoint)
+                if checkpoint.path in self._damage:
+                    problems[checkpoint.path] = self._damage[checkpoint.path]
+                else:
+                    self._fetch(source, checkpoint)
             except TuneDurableError as error:  # One bad checkpoint must not hold up the rest.
-                problems.append(error)
-                return False
-            return True
+                problems[checkpoint.path] = error
+                if isinstance(error, DamagedCheckpointError):
+                    self._damage[checkpoint.path] = error
+            return checkpoint.path not in problems
 
-        if better and fetch(better[0]):
-            # The previous best stays, since a server may still be loading it.
-            ledger["best"] = [[better[0].path, better[1]], *ledger["best"][:1]]
-            self._save_ledger()
-        if ledger["best"]:
-            self._point_to(ledger["best"][0][0])
-        for checkpoint in wanted:
-            fetch(checkpoint)
-        needed = {checkpoint.path for checkpoint in wanted} | {path for path, _ in ledger["best"]}
-        for path in set(ledger["copies"]) - needed:
-            if (self._folder / path).resolve() != (self._folder / BEST_LINK).resolve():
+        described = [each for each in map(catalog.describe, sorted(due)) if each]
+        for score, checkpoint in self._better_than_best(described):
+            if fetch(checkpoint):
+                due.update(path for path, _ in ledger.best)
+                # The previous best stays, since a server may still be loading it.
+                ledger.note(best=[(checkpoint.path, score), *ledger.best[:1]])
+                break
+        if ledger.best:
+            self._point_to(ledger.best[0][0])
+        wanted = {each.path: each for each in described if self._is_wanted(each)}
+        # An older copy stays for as long as the one that should replace it cannot be had.
+        waiting = {top_folder(path) for path, each in wanted.items() if not fetch(each)}
+        unfinished = set(problems)
+        for path in due & ledger.copies - {path for path, _ in ledger.best}:
+            if (kept := catalog.describe(path)) and self._is_wanted(kept):
+                continue
+            is_linked = (self._folder / path).resolve() == (self._folder / BEST_LINK).resolve()
+            if is_linked or top_folder(path) in waiting:
+                unfinished.add(path)
+            else:
                 self._remove(path)
+        catalog.news = News(unfinished)
         if problems:
-            raise problems[0]
+            raise next(iter(problems.values()))
+
+    def _is_wanted(self, checkpoint: CheckpointRecord) -> bool:
+        if self._wanted.keep == "latest":
+            latest = self._catalog.latest_of(checkpoint.trial_id)
+            return latest is not None and latest.path == checkpoint.path
+        return self._wanted.keep == "all" and self._catalog.is_kept(checkpoint.path)
+
+    def _has_lost_best(self) -> bool:
+        best = self._ledger.best
+        return bool(best) and not local_files.exists(self._folder / best[0][0])
 
     def _better_than_best(
-        self, kept: list[CheckpointRecord]
-    ) -> tuple[CheckpointRecord, float] | None:
+        self, candidates: list[CheckpointRecord]
+    ) -> list[tuple[float, CheckpointRecord]]:
+        """With their scores, the best first."""
         metric, mode = self.goal
         if not metric or not mode:
-            return None
-        if not (candidate := records.best_of(kept, lambda each: each.metrics, metric, mode)):
-            return None
-        score = (records.metric_value(candidate.metrics, metric) or 0) * (
-            1 if mode == "max" else -1
-        )
-        best = self._ledger["best"]
-        is_better = not best or score > best[0][1] or not (self._folder / best[0][0]).is_dir()
-        return (candidate, score) if is_better else None
+            return []
+        best = self._ledger.best
+        to_beat = best[0][1] if best and not self._has_lost_best() else -math.inf
+        values = ((records.metric_value(each.metrics, metric), each) for each in candidates)
+        scored = [(v if mode == "max" else -v, each) for v, each in values if v is not None]
+        return sorted((pair for pair in scored if pair[0] > to_beat), key=lambda pair: -pair[0])
 
     def _fetch(self, source: RetryingStore, checkpoint: CheckpointRecord) -> None:
         target = inside(self._folder, checkpoint.path)
-        if checkpoint.path not in self._ledger["copies"]:
-            if target.exists():
-                # An export, or plain Ray, has given the same trials another run.
-                stored = {
-                    e.path: e.size for e in list_inside(source, checkpoint.path) if not e.is_folder
-                }
-                if missing_files(scan_local(target), stored):
-                    raise TuneDurableError(f"{target} holds something else: move it away")
+        is_there = local_files.exists(target)
+        if checkpoint.path not in self._ledger.copies:
+            if is_there:  # An export, or plain Ray, has given the same trials another run.
+                self._check_equal(source, checkpoint)
                 return
-            self._ledger["copies"].append(checkpoint.path)
-            self._save_ledger()
-        if not target.exists():
-            incoming = self._in_transit
-            local_files.remove_folder(incoming)
-            download_folder(source, checkpoint.path, incoming, checkpoint.files)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            local_files.patiently(lambda: incoming.rename(target))
+            self._ledger.note(copies=[checkpoint.path])
+        if not is_there:
+            try:
+                local_files.remove_folder(self._in_transit)
+                download_checkpoint(source, checkpoint, self._in_transit)
+                local_files.make_folder(target.parent)
+                local_files.rename(self._in_transit, target)
+            except FileNotFoundError as error:
+                raise TuneDurableError(f"{checkpoint.path} could not be copied: {error}") from None
+            finally:
+                local_files.remove_folder(self._in_transit)
+
+    def _check_equal(self, source: RetryingStore, checkpoint: CheckpointRecord) -> None:
+        saved = checkpoint if checkpoint.checksums else check_checkpoint(source, checkpoint)
+        if find_damage(locate(self._folder).open(), saved):
+            raise TuneDurableError(
+                f"{self._folder / checkpoint.path} holds something else: move it away"
+            )
 
     def _remove(self, path: str) -> None:
-        target, outgoing = (
-            inside(self._folder, records.check_checkpoint_path(path)),
-            self._in_transit,
-        )
-        local_files.remove_folder(outgoing)
-        if target.exists():  # Renamed first, so that nobody finds half of it.
-            local_files.patiently(lambda: target.rename(outgoing))
-            local_files.remove_folder(outgoing)
-            if not any(target.parent.iterdir()):
-                target.parent.rmdir()
-        self._ledger["copies"].remove(path)
-        self._save_ledger()
+        target = inside(self._folder, records.check_checkpoint_path(path))
+        local_files.remove_folder(self._in_transit)
+        if local_files.exists(target):  # Renamed first, so that nobody finds half of it.
+            local_files.rename(target, self._in_transit)
+            local_files.remove_folder(self._in_transit)
+            local_files.remove_folder_if_empty(target.parent)
+        self._ledger.note(removed=[path])
 
     def _point_to(self, path: str) -> None:
         pointer = self._folder / BEST_POINTER
         is_linked = os.name == "nt" or (self._folder / BEST_LINK).is_symlink()
-        if is_linked and pointer.exists() and pointer.read_bytes() == path.encode():
+        is_named = local_files.exists(pointer) and local_files.read_file(pointer) == os.fsencode(
+            path
+        )
+        if is_linked and is_named:
             return
         link = self._folder / f"{local_files.TEMPORARY_PREFIX}{secrets.token_hex(6)}"
         try:
-            link.symlink_to(Path(path), target_is_directory=True)
-            os.replace(link, self._folder / BEST_LINK)
+            local_files.make_link(link, Path(path))
+            local_files.rename(link, self._folder / BEST_LINK)
         except OSError as error:
             if os.name != "nt":
                 raise
-            link.unlink(missing_ok=True)
+            local_files.remove_scratch_file(link)
             logger.debug("Windows refuses the link; %s names the best: %s", pointer, error)
-        local_files.write_file(pointer, path.encode())
-
-    def _save_ledger(self) -> None:
-        local_files.write_file(self._folder / _LEDGER, json.dumps(self._ledger).encode())
+        local_files.write_file(pointer, os.fsencode(path))

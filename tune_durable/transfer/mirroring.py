@@ -49,7 +49,7 @@ class MirrorFollower:
             raise OptionError(
                 f"{mirror!r} lies inside the experiment, or above it. Give it a folder of its own."
             )
-        self._is_the_experiment = False
+        self._is_the_experiment = self._is_ending = False
         self._replica = Replica()
         self._round: threading.Thread | None = None
         self._health = Health()
@@ -66,7 +66,7 @@ class MirrorFollower:
         def work() -> None:
             try:
                 stores = (replace(store, health=health) for store in (source, self._target))
-                self._replica.update(next(stores), next(stores), moment)
+                self._replica.update(next(stores), next(stores), moment, self._is_ending)
                 if self._mirror.sync is not None and not health.abandoned:
                     self._call_user(self._mirror.sync)
             except SamePlaceError:
@@ -87,6 +87,10 @@ class MirrorFollower:
         if errors:
             known = isinstance(errors[0], TuneDurableError)
             raise TuneDurableError(self._safe(str(errors[0]) if known else repr(errors[0])))
+
+    def expect_end(self) -> None:
+        """From now on, each round compares everything."""
+        self._is_ending = True
 
     def cancel(self) -> None:
         """Ends copying and commands. A user's function cannot be interrupted, and runs on."""

@@ -1,25 +1,20 @@
 """Keeps a second copy of an experiment that is whole, and resumable, at every instant."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from tune_durable.errors import DamagedJournalError, TuneDurableError
-from tune_durable.journal import layout, reader, records
+from tune_durable.errors import DamagedCheckpointError, DamagedJournalError, TuneDurableError
+from tune_durable.journal import codec, layout, reader, records
 from tune_durable.journal.lease import list_claims
-from tune_durable.journal.moment import GARBAGE, Moment
+from tune_durable.journal.moment import Moment
 from tune_durable.journal.names import ROOT, ObjectName, list_objects
-from tune_durable.storage.base import Entry, Store
+from tune_durable.storage.base import Entry, Store, join
 from tune_durable.threads import parallel_map
+from tune_durable.transfer.catalog import Catalog, top_folder
 from tune_durable.transfer.folders import copy_file, empty_folders
 from tune_durable.transfer.inventory import Inventory
-
-
-def _checkpoints(moment: Moment) -> set[str]:
-    return records.referenced_checkpoints(moment, records.read_trials(moment))
-
-
-def _checkpoint_of(path: str) -> str:
-    return "/".join(path.split("/")[:2])
+from tune_durable.transfer.lookout import Lookout
+from tune_durable.transfer.replica_checkpoints import CheckpointCopies
 
 
 class SamePlaceError(TuneDurableError):
@@ -27,73 +22,82 @@ class SamePlaceError(TuneDurableError):
 
 
 class Replica:
-    """Remembers what it has copied, so that each update moves only what changed."""
+    """Remembers what it has copied, so that each update costs what changed."""
 
     def __init__(self) -> None:
+        self._catalog, self._lookout = Catalog(), Lookout()
+        self._checkpoints = CheckpointCopies(self._catalog)
         self._copied: dict[str, Entry] = {}
-        self._own_checkpoints: set[str] = set()
-        self._sizes_found: dict[str, int] = {}
+        #: Files that were seen to have changed, until they are copied.
+        self._due: dict[str, Entry] = {}
+        self._object_sizes: dict[ObjectName, int] = {}
         self._head: ObjectName | None = None
+        #: Until then the driver may still be writing its tuner, which lies in no trial's folder.
+        self._saw_trials_run = False
 
-    def update(self, source: Store, target: Store, moment: Moment) -> None:
+    def update(self, source: Store, target: Store, moment: Moment, is_last: bool = False) -> None:
         """Copies in the order in which things refer to each other, then deletes its old copies."""
-        # Claims are never mirrored. No comparison of paths could tell this as surely.
-        claims, driver = list_claims(target), moment.head.driver
-        if driver in claims:
-            raise SamePlaceError
-        stored = list_objects(target)
-        rivals = {name.driver for name in stored if name.driver.epoch >= driver.epoch} - {driver}
-        if rivals or (claims and not set(claims) <= set(list_claims(source))):
-            raise _foreign(target)
+        stored = _check_target(source, target, moment)
         finished = records.read_run(moment).finished
+        self._catalog.update(moment)
+        news = self._catalog.news
         # Someone may have deleted from the target, so at the end memory is not trusted either.
-        if self._head not in stored or finished:
+        if afresh := self._head not in stored or finished or is_last:
             self._take_stock(source, target, moment, has_journal=bool(stored))
-        wanted = _checkpoints(moment)
-        listing = source.list("", recursive=True)
-        # Damage must not spread: the copy here may be the only good one.
-        damaged = _damaged(listing, moment)
-        checkpoint_files, other_files = self._changed_files(listing, moment, wanted, damaged)
-        self._own_checkpoints |= wanted
+        deleted = self._look_for_files(source, afresh or not self._saw_trials_run, finished)
+        self._saw_trials_run |= bool(self._catalog.running)
 
-        def copy(entry: Entry) -> None:
-            if entry.is_folder:
-                target.make_folder(entry.path)
-            else:
-                copy_file(source, target, entry.path)
-            self._copied[entry.path] = entry
-
-        def copy_if_still_there(entry: Entry) -> None:
+        def copy_file_if_still_there(entry: Entry) -> None:
             with contextlib.suppress(FileNotFoundError):
-                copy(entry)
+                if entry.is_folder:
+                    target.make_folder(entry.path)
+                else:
+                    copy_file(source, target, entry.path)
+                self._copied[entry.path] = entry
+            del self._due[entry.path]
 
-        def copy_objects(names: Iterable[ObjectName]) -> None:
-            for name in names:  # One by one: a later commit must not arrive before an earlier one.
-                if stored.get(name) != sizes[name]:
-                    copy_file(source, target, name.path)
-
-        parallel_map(copy, checkpoint_files)
-        sizes = list_objects(source)
-        segments = [segment.name for segment in moment.segments]
-        copy_objects(segments)
+        self._checkpoints.copy(source, target, news.checkpoints)
+        news.checkpoints.clear()
+        sizes = list_objects(source) | self._object_sizes
+        self._copy_objects(source, target, [each.name for each in moment.segments], stored, sizes)
         # An unfinished run's tuner leads to the journal; a finished one's, to Tune's usual files.
-        tuner = [entry for entry in other_files if entry.path == layout.TUNER_FILE]
-        parallel_map(copy_if_still_there, [] if finished else tuner)
-        copy_objects(moment.chain)
-        self._head = moment.head
-        parallel_map(copy_if_still_there, [entry for entry in other_files if entry not in tuner])
-        parallel_map(copy_if_still_there, tuner if finished else [])
+        tuner = [entry for entry in [self._due.get(layout.TUNER_FILE)] if entry]
+        parallel_map(copy_file_if_still_there, [] if finished else tuner)
+        self._copy_objects(source, target, moment.chain, stored, sizes)
+        self._head, needed = moment.head, moment.objects
+        if deleted:  # First, since a new file may need the place.
+            target.delete(deleted)
+        for path in deleted:
+            del self._copied[path]
+            news.files_gone.discard(path)
+        parallel_map(copy_file_if_still_there, [e for e in self._due.values() if e not in tuner])
+        parallel_map(copy_file_if_still_there, tuner if finished else [])
 
-        obsolete = stored.keys() - {*segments, *moment.chain}
-        target.delete(sorted(name.path for name in obsolete if name.run == moment.head.run))
-        released = self._own_checkpoints - wanted
-        parallel_map(target.delete_folder, released)
-        self._own_checkpoints = set(wanted)
-        self._copied = {p: e for p, e in self._copied.items() if _checkpoint_of(p) not in released}
-        if damaged:
-            raise TuneDurableError(
-                f"{min(damaged)} is damaged in {source.label}, and was not copied"
-            )
+        self._object_sizes = {name: n for name, n in self._object_sizes.items() if name in needed}
+        if obsolete := [name.path for name in stored.keys() - needed if name.run == self._head.run]:
+            target.delete(sorted(obsolete))
+        self._checkpoints.delete_released(target)
+        if damage := self._checkpoints.damage:
+            others = f" So are {len(damage) - 1} more: run `tune-durable verify --deep`."
+            raise DamagedCheckpointError(damage[min(damage)] + others * (len(damage) > 1))
+
+    def _copy_objects(
+        self,
+        source: Store,
+        target: Store,
+        names: Iterable[ObjectName],
+        stored: Mapping[ObjectName, int],
+        sizes: Mapping[ObjectName, int],
+    ) -> None:
+        for name in names:  # One by one: a later commit must not arrive before an earlier one.
+            if name not in stored or stored[name] != sizes.get(name):
+                try:
+                    codec.decode(name, data := source.get(name.path))
+                except DamagedJournalError as error:
+                    place = join(source.label, name.path)
+                    raise DamagedJournalError(f"{place} is damaged: {error}.") from None
+                target.put(name.path, data)
+                self._object_sizes[name] = len(data)
 
     def _take_stock(self, source: Store, target: Store, moment: Moment, has_journal: bool) -> None:
         listing = target.list("", recursive=True)
@@ -111,38 +115,65 @@ class Replica:
         exported = not has_journal and not self._head and layout.state_files(listing)
         if exported or layout.newer_plain_state(listing, moment):
             raise _foreign(target)
-        if earlier:
-            # A driver that died in mid-round has not deleted its copies of released ones.
-            released = {*earlier.under(GARBAGE), *moment.under(GARBAGE)}
-            self._own_checkpoints |= {
-                *_checkpoints(earlier),
-                *map(records.check_checkpoint_path, released),
-            }
-        self._sizes_found = {entry.path: entry.size for entry in listing}
-        self._copied = {p: e for p, e in self._copied.items() if self._sizes_found.get(p) == e.size}
+        self._checkpoints.take_stock(Inventory(listing), earlier, moment)
+        sizes = {entry.path: entry.size for entry in listing}
+        self._copied = {p: e for p, e in self._copied.items() if sizes.get(p) == e.size}
 
-    def _changed_files(
-        self, listing: Sequence[Entry], moment: Moment, wanted: set[str], damaged: set[str]
-    ) -> tuple[list[Entry], list[Entry]]:
+    def _look_for_files(self, source: Store, everywhere: bool, finished: bool) -> list[str]:
+        """Notes the files that changed, and returns our copies of those that were deleted."""
+        news = self._catalog.news
+        self._lookout.stir(news.folders)
+        news.folders.clear()
+        listing, folders = self._lookout.look(source, self._catalog.running, everywhere)
+        files = self._beside_checkpoints(listing, finished)
+        if folders is None:
+            files += self._checkpoints.inspect(source, Inventory(listing))
+            self._copied = {
+                path: entry
+                for path, entry in self._copied.items()
+                if not records.CHECKPOINT_PATH.match(path) or not self._is_released(path, finished)
+            }
+        self._due |= {entry.path: entry for entry in files if self._copied.get(entry.path) != entry}
+        # That a file is missing may be damage. Only the journal can say that it was deleted.
+        news.files_gone = {p for p in news.files_gone if p in self._copied or p in self._due}
+        absent = (news.files_gone - {entry.path for entry in listing}) & self._copied.keys()
+        return sorted(path for path in absent if folders is None or top_folder(path) in folders)
+
+    def _beside_checkpoints(self, listing: Sequence[Entry], finished: bool) -> list[Entry]:
         empty = set(empty_folders(listing))
-        unwanted = {*moment.under(GARBAGE), *moment.under(records.RELEASED)} - wanted
-        checkpoint_files, other_files = [], []
-        for entry in listing:
-            if entry.path.startswith(ROOT) or self._copied.get(entry.path) == entry:
-                continue
-            if entry.is_folder and entry.path not in empty:
-                continue
-            if (checkpoint := _checkpoint_of(entry.path)) in damaged:
-                continue
-            if checkpoint in wanted:
-                # A checkpoint's files never change, so an earlier driver's copies will do.
-                if self._sizes_found.pop(entry.path, None) == entry.size:
-                    self._copied[entry.path] = entry
-                else:
-                    checkpoint_files.append(entry)
-            elif checkpoint not in unwanted and not records.CHECKPOINT_PATH.match(entry.path):
-                other_files.append(entry)
-        return checkpoint_files, other_files
+        return [
+            entry
+            for entry in listing
+            if not entry.path.startswith(ROOT)
+            and (not entry.is_folder or entry.path in empty)
+            and not self._catalog.is_needed(_checkpoint_of(entry.path))
+            and not self._is_released(entry.path, finished)
+        ]
+
+    def _is_released(self, path: str, finished: bool) -> bool:
+        """Until the end, a checkpoint that the journal does not name may also be half uploaded."""
+        folder = _checkpoint_of(path)
+        is_unsure = not finished and bool(records.CHECKPOINT_PATH.match(path))
+        return not self._catalog.is_needed(folder) and (is_unsure or folder in self._catalog.let_go)
+
+
+def _check_target(source: Store, target: Store, moment: Moment) -> dict[ObjectName, int]:
+    """Returns the objects of its journal."""
+    # Claims are never mirrored. No comparison of paths could tell this as surely.
+    if claims := list_claims(target):
+        ours = list_claims(source)
+        if ours and ours[-1] in claims:
+            raise SamePlaceError
+        if not set(claims) <= set(ours):
+            raise _foreign(target)
+    stored, driver = list_objects(target), moment.head.driver
+    if {name.driver for name in stored if name.driver.epoch >= driver.epoch} - {driver}:
+        raise _foreign(target)
+    return stored
+
+
+def _checkpoint_of(path: str) -> str:
+    return "/".join(path.split("/")[:2])
 
 
 def _foreign(target: Store) -> TuneDurableError:
@@ -150,9 +181,3 @@ def _foreign(target: Store) -> TuneDurableError:
         f"{target.label} holds another experiment, or has been resumed by itself, so it is left "
         "as it is. Give the mirror an empty place."
     )
-
-
-def _damaged(listing: Sequence[Entry], moment: Moment) -> set[str]:
-    inventory = Inventory(listing)
-    checkpoints = records.read_checkpoints(moment).values()
-    return {each.path for each in checkpoints if not inventory.is_whole(each.path, each.files)}
