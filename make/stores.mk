@@ -40,5 +40,5 @@ $(TOOLS)/windows-python/python.exe:
 $(TOOLS)/windows-packages/.ready: | env
 	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) --only-binary :all: \
 		--platform win_amd64 --python-version $(WINDOWS_PYTHON) \
-		colorama filelock psutil pyarrow pytest xxhash zstandard
+		colorama filelock msgspec psutil pyarrow pytest xxhash zstandard
 	touch $@

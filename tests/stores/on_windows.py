@@ -9,13 +9,17 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.conformance import StoreConformance
-from tune_durable.errors import StorageError
+from tests.support.denials import check_that_two_drivers_outlast_denials
+from tests.support.fakes import MemoryStore
+from tune_durable.errors import StorageError, UnsafePathError
 from tune_durable.journal.holder import THIS_MACHINE
 from tune_durable.journal.lease import Claim, Lease
 from tune_durable.storage import local_files
 from tune_durable.storage.location import locate
 from tune_durable.threads import parallel_map
+from tune_durable.transfer.folders import download_folder
 from tune_durable.transfer.incremental import FolderSync
+from tune_durable.transfer.staging import Staging
 
 HOLDERS = {
     "like a viewer": "file = open(sys.argv[1], 'rb')",
@@ -121,6 +125,28 @@ def test_a_lasting_hold_is_an_error_that_names_the_file(store, state, holder, mo
         store.put("trial/state.json", b"new")
     assert state.read_bytes() == b"old"
     assert os.listdir(state.parent) == ["state.json"]
+
+
+def test_a_run_and_its_resume_finish_while_three_in_ten_operations_are_denied(
+    tmp_path, monkeypatch
+):
+    check_that_two_drivers_outlast_denials(tmp_path, monkeypatch)
+
+
+def test_a_rewrite_of_a_file_that_is_still_open_is_noticed(tmp_path):
+    staging = Staging(tmp_path)
+    with (tmp_path / "state").open("wb", buffering=0) as file:
+        for content in b"one", b"two":
+            file.seek(0)
+            file.write(content)
+            assert staging.take([]).change.edits == {"state": (0, content)}
+
+
+@pytest.mark.parametrize("name", ["..\\outside", "C:outside", "w:0.npy", "\\outside", "nul"])
+def test_a_name_from_linux_cannot_lead_a_download_elsewhere(name, tmp_path):
+    with pytest.raises(UnsafePathError, match="On Windows"):
+        download_folder(MemoryStore({f"c/{name}": b"x"}), "c", tmp_path / "target")
+    assert os.listdir(tmp_path) == []
 
 
 def test_our_own_readers_and_writer_never_collide(store):

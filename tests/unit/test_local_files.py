@@ -9,6 +9,7 @@ from dataclasses import replace
 import filelock
 import pytest
 
+from tests.support.denials import check_that_two_drivers_outlast_denials, denying
 from tests.support.fakes import FakeClock
 from tests.support.journals import advance, step_of, take_over
 from tune_durable.errors import StorageError, StorageFullError, UnsafePathError
@@ -67,6 +68,21 @@ def test_a_passing_denial_is_waited_out(store, clock, monkeypatch):
     deny_replacing(monkeypatch, errno.EACCES, lambda: clock.now < 3)
     store.put("trial/file", b"new")
     assert store.get("trial/file") == b"new"
+
+
+def test_a_run_and_its_resume_finish_while_three_in_ten_operations_are_denied(
+    tmp_path, monkeypatch
+):
+    check_that_two_drivers_outlast_denials(tmp_path, monkeypatch)
+
+
+def test_each_file_of_a_large_folder_has_its_own_patience(tmp_path, clock, monkeypatch):
+    (folder := tmp_path / "large").mkdir()
+    for number in range(500):
+        (folder / str(number)).touch()
+    with denying(monkeypatch, tmp_path):
+        local_files.remove_folder(folder)
+    assert not folder.exists()
 
 
 def test_a_lasting_denial_names_the_file_and_leaves_it_as_it_was(store, root, clock, monkeypatch):

@@ -176,7 +176,8 @@ class Staging:
         known, closed = self._seen.get(name, {}), []
 
         def may_enter(path: str) -> bool:
-            if os.access(place := self.root / path, os.R_OK | os.X_OK) or not os.path.exists(place):
+            place = self.root / path
+            if os.access(place, os.R_OK | os.X_OK) or not local_files.exists(place):
                 return True
             self._warn(f"The folder {place} may not be read, so it is not stored.")
             closed.append(f"{path}/")
