@@ -7,9 +7,11 @@ import pyarrow
 import pytest
 
 import tune_durable
+from tests.support.fakes import MemoryStore
 from tests.support.s3 import SECRET_KEY
 from tests.support.stored import EAGER_COMPACTION, StoredRun, files_in, small_search, weights
 from tune_durable import TuneDurableError, errors, open_experiment
+from tune_durable.experiment import Experiment
 from tune_durable.journal import records
 from tune_durable.storage.retry import RetryingStore
 
@@ -111,12 +113,21 @@ def test_a_bucket_opens_through_the_users_filesystem(bucket, client):
 
 def test_results_move_on_when_their_moment_has_been_compacted_away(tmp_path):
     run = small_search(tmp_path, compaction=EAGER_COMPACTION)
+
+    def step_until(done):
+        for _ in range(200):
+            run.report("a", score=0)
+            run.commit()
+            if done():
+                return
+        pytest.fail("the journal was not compacted")
+
+    step_until(lambda: run.writer.moment.segments)
     experiment = open_experiment(tmp_path)
-    for step in range(12):
-        run.report("a", score=step)
-        run.commit()
-    assert len(experiment.results("a")) == 14
-    assert experiment.trial("a").last_result["training_iteration"] == 14
+    step_until(lambda: not (tmp_path / experiment.moment.segments[0].name.path).exists())
+    steps = run.trials["a"].last_result["training_iteration"]
+    assert len(experiment.results("a")) == steps
+    assert experiment.trial("a").last_result["training_iteration"] == steps
 
 
 def test_every_read_beside_a_compacting_writer_is_one_whole_moment(tmp_path):
@@ -214,3 +225,29 @@ def test_every_error_is_exported():
     names = [name for name, each in vars(errors).items() if isinstance(each, type)]
     assert [name for name in names if name not in tune_durable.__all__] == []
     assert all(getattr(tune_durable, name) is getattr(errors, name) for name in names)
+
+
+def test_a_refresh_fetches_only_the_new_commits(tmp_path):
+    run = small_search(tmp_path)
+    experiment = Experiment(store := MemoryStore(files_in(tmp_path)))
+    run.report("a", score=1)
+    run.commit()
+    store.files.update(files_in(tmp_path))
+    store.requests.clear()
+    assert experiment.refresh() == {"a"}
+    assert store.requests == {"list": 1, "get": 1}
+
+
+def test_a_refresh_that_fails_changes_nothing_and_loses_nothing(tmp_path):
+    run = small_search(tmp_path)
+    experiment = open_experiment(tmp_path)
+    run.report("a", score=1)
+    run.set("trial/b", b"[]")
+    run.commit()
+    with pytest.raises(errors.DamagedJournalError):
+        experiment.refresh()
+    assert len(experiment.results("a")) == experiment.trial("a").last_result["training_iteration"]
+    run.trial("b")
+    run.commit()
+    experiment.refresh()
+    assert experiment.best_trial().id == "a"

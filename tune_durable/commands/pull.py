@@ -125,7 +125,10 @@ def _choose(experiment: Experiment, choice: Choice) -> Pulled:
     metric, mode = experiment.goal(choice.metric, choice.mode)
     if not (best := records.best_of(candidates, lambda each: each.metrics, metric, mode)):
         names = ", ".join(list(candidates[-1].metrics)[:_MOST_METRICS_NAMED]) or "none"
-        raise OptionError(f"No checkpoint has a finite {metric!r}. Their metrics include: {names}.")
+        raise OptionError(
+            f"No checkpoint has a finite {metric!r}. Their metrics include: {names}. "
+            "--trial ID gets a trial's latest, whatever its metrics."
+        )
     return Pulled([best], metric)
 
 

@@ -170,8 +170,8 @@ class _Check:
         spare = {
             name
             for name in objects
-            if name.run == moment.head.run and name.kind != SEGMENT and name < moment.chain[0]
-        }
+            if name.run == moment.head.run and name.kind != SEGMENT and name < moment.head
+        } - set(moment.chain)
         names = sorted(segments | spare)
         problems = dict(zip(names, parallel_map(self._problem_of, names), strict=True))
         report.journal_objects = len(names) + len(moment.chain)
@@ -184,7 +184,7 @@ class _Check:
             elif problem and problem != MISSING:
                 # Only a driver's last write can be cut by a kill, and that was never acknowledged.
                 was_whole = name.driver == moment.head.driver
-                finding = Finding("journal", name.path, f"{problem}; a later snapshot replaces it")
+                finding = Finding("journal", name.path, f"{problem}; a later object replaces it")
                 (report.damage if was_whole else report.notes).append(finding)
         return None if broken else reader.read_files(self._store, moment)
 

@@ -64,8 +64,3 @@ def _set(items: dict[str, records.Parsed], key: str, value: records.Parsed | Non
         items.pop(key, None)
     else:
         items[key] = value
-
-
-def difference(old: Mapping[str, bytes], new: Mapping[str, bytes]) -> dict[str, bytes | None]:
-    gone: dict[str, bytes | None] = dict.fromkeys(old.keys() - new.keys())
-    return gone | {key: data for key, data in new.items() if old.get(key) != data}

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from tune_durable.errors import NoExperimentError, OptionError
 from tune_durable.experiment import points
-from tune_durable.experiment.index import Index, difference
+from tune_durable.experiment.index import Index
 from tune_durable.experiment.plain import Plain
 from tune_durable.experiment.ranking import Ranked, check_metric, rank, varying
 from tune_durable.experiment.rows import Row, as_arrow, as_frame, flatten, parse_rows
-from tune_durable.experiment.sources import Journal, Source, usual_files
+from tune_durable.experiment.sources import Journal, Records, Source, usual_files
 from tune_durable.experiment.story import Failure, Story, last_failure, tell
 from tune_durable.figures import Diagnosis, PhaseFigures, diagnose
 from tune_durable.journal import history, layout, reader, records
@@ -52,9 +52,9 @@ class Experiment:
 
     def refresh(self) -> set[str]:
         """Returns the ids of the trials that have changed."""
-        moment = self._read()
+        moment, news = self._read()
         record = records.read_run(moment)
-        changed = self._index.apply(difference(self.moment.records, moment.records))
+        changed = self._index.apply(news)
         for trial_id in changed:
             self._failures.pop(trial_id, None)
         #: The journal's own form of all that follows, for tools.
@@ -76,18 +76,18 @@ class Experiment:
         self._drivers: list[history.DriverRecord] | None = None
         return changed
 
-    def _read(self) -> Moment:
+    def _read(self) -> tuple[Moment, Records]:
         # A resume may adopt plain Ray's experiment at any time, so the journal is always asked.
         source = Journal(self.store, self._wanted_run) if self.is_plain else self._source
         try:
-            moment = source.read()
+            found = source.read(self.moment)
         except NoExperimentError:
             if self._wanted_run not in (None, 1) or not layout.state_files(self.store.list()):
                 raise
             source = Plain(self.store)
-            moment = source.read()
+            found = source.read(self.moment)
         self._source = source
-        return moment
+        return found
 
     @property
     def is_plain(self) -> bool:

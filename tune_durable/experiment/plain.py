@@ -11,7 +11,7 @@ from typing import Any
 
 from tune_durable.errors import DamagedJournalError
 from tune_durable.experiment.rows import parse_rows
-from tune_durable.experiment.sources import usual_files
+from tune_durable.experiment.sources import Records, difference, usual_files
 from tune_durable.journal import layout, records
 from tune_durable.journal.codec import expecting_shape, instant, typed
 from tune_durable.journal.moment import Moment
@@ -29,7 +29,7 @@ class Plain:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def read(self) -> Moment:
+    def read(self, since: Moment) -> tuple[Moment, Records]:
         listing = self._store.list(recursive=True)
         run, trials, written_at = read_state(self._store, listing)
         kept = self._checkpoints(trials, listing)
@@ -41,7 +41,7 @@ class Plain:
             for number, each in enumerate(checkpoints):
                 key = f"{records.CHECKPOINT}{trial_id}/{number:08d}"
                 moment.records[key] = records.dump(vars(each))
-        return moment
+        return moment, difference(since, moment)
 
     def files(self, moment: Moment, paths: Collection[str]) -> dict[str, bytes]:
         files = usual_files(self._store, [path for path in paths if path in moment.file_sizes])

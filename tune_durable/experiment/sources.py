@@ -1,18 +1,22 @@
 """Where an opened experiment gets its moments and its files from."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
-from tune_durable.errors import NoExperimentError
+from tune_durable.errors import DamagedJournalError, NoExperimentError
 from tune_durable.journal import layout, reader
+from tune_durable.journal.cursor import Cursor
 from tune_durable.journal.moment import Moment
 from tune_durable.storage.base import Store
 from tune_durable.threads import parallel_map
 
+#: By key. None stands for one that was removed.
+Records = Mapping[str, bytes | None]
+
 
 class Source(Protocol):
-    def read(self) -> Moment:
-        """The newest moment."""
+    def read(self, since: Moment) -> tuple[Moment, Records]:
+        """The newest moment, and the records in which it differs from `since`."""
 
     def files(self, moment: Moment, paths: Collection[str]) -> dict[str, bytes]:
         """Those of `paths` that exist."""
@@ -25,6 +29,11 @@ def require_moment(store: Store, run: int | None = None, before_damage: bool = F
         known = ", ".join(map(str, runs))
         raise NoExperimentError(f"{store.label} has no run {run}. Choose one of: {known}.")
     raise layout.no_experiment(store)
+
+
+def difference(old: Moment, new: Moment) -> Records:
+    gone: Records = dict.fromkeys(old.records.keys() - new.records.keys())
+    return {**gone, **{k: data for k, data in new.records.items() if old.records.get(k) != data}}
 
 
 def usual_files(store: Store, paths: Collection[str]) -> dict[str, bytes]:
@@ -43,9 +52,22 @@ def usual_files(store: Store, paths: Collection[str]) -> dict[str, bytes]:
 class Journal:
     def __init__(self, store: Store, run: int | None) -> None:
         self._store, self._run = store, run
+        self._cursor = Cursor(store, run)
+        self._handed_out: Moment | None = None
 
-    def read(self) -> Moment:
-        return require_moment(self._store, self._run)
+    def read(self, since: Moment) -> tuple[Moment, Records]:
+        try:
+            keys, found = self._cursor.advance().records, self._cursor.moment
+        except DamagedJournalError:
+            keys, found = set(), None
+        if not found:
+            self._handed_out = None
+            moment = require_moment(self._store, self._run)  # It says what is wrong.
+            return moment, difference(since, moment)
+        # The cursor changes its own moment in place, even in a step that then fails.
+        is_next, self._handed_out = since is self._handed_out, (moment := found.copy())
+        changed = {key: moment.records.get(key) for key in keys}
+        return moment, changed if is_next else difference(since, moment)
 
     def files(self, moment: Moment, paths: Collection[str]) -> dict[str, bytes]:
         return reader.read_files(self._store, moment, set(paths).__contains__)
