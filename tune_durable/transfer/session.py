@@ -49,6 +49,9 @@ class Follower(Protocol):
 
     def follow(self, source: RetryingStore, moment: Moment) -> None: ...
 
+    def expect_end(self) -> None:
+        """From now on, a round looks at everything, and not only at what changed."""
+
     def cancel(self) -> None: ...
 
 
@@ -252,7 +255,8 @@ class Flushed:
     def flush_followers(self, deadline: float | None) -> None:
         """By default each has its own timeout. One that fails is reported, and fails no run."""
         claimed = self.running.claimed
-        for job in claimed.followers:
+        for job, follower in claimed.followers.items():
+            follower.expect_end()
             job.wake()
         for job, follower in claimed.followers.items():
             for attempt in range(1, _FOLLOWER_FINAL_TRIES + 1):
