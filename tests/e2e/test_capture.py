@@ -1,6 +1,7 @@
 """Moments that a kill seldom hits, built by hand on a real controller."""
 
 import enum
+import itertools
 import json
 import pickle
 import sys
@@ -10,12 +11,18 @@ import pytest
 from ray import tune
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.schedulers import TrialScheduler
+from ray.tune.search.optuna import OptunaSearch
 
+import tune_durable
+from tests.support import searches
 from tests.support.driven import Driven
 from tune_durable import DurableSyncConfig
 from tune_durable.storage.location import locate
+from tune_durable.transfer.staging import Staging
+from tune_durable.tune.checkpoints import References
 from tune_durable.tune.pickling import Binding
 from tune_durable.tune.space import describe
+from tune_durable.tune.state_file import StateFile
 
 
 def test_a_trial_that_was_saving_for_a_pause_catches_up_after_two_kills(here, tmp_path):
@@ -33,6 +40,55 @@ def test_a_trial_that_was_saving_for_a_pause_catches_up_after_two_kills(here, tm
         )
         resumed.checkpoint(force=True, wait=True)
         assert [trial.trial_id for trial in resumed._catching_up] == [pausing.trial_id]
+
+
+@pytest.mark.parametrize("failing", ["dumps_or_text", "take", "changes", "update"])
+def test_a_capture_that_fails_is_made_up_for_by_the_next(here, tmp_path, monkeypatch, failing):
+    driven = Driven(tmp_path, DurableSyncConfig(), keep=1)
+    trials = [driven.start_trial() for _ in range(5)]
+
+    def step():
+        for trial in trials:
+            driven.report(trial)
+            driven.checkpoint(trial)
+
+    step()
+    driven.flush()
+    step()
+    owner = next(c for c in (Binding, Staging, References, StateFile) if hasattr(c, failing))
+    original, calls = getattr(owner, failing), itertools.count()
+
+    def fail_once(*arguments, **options):
+        if next(calls) == (2 if owner in (Binding, StateFile) else 0):
+            raise MemoryError
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, failing, fail_once)
+    with pytest.raises(MemoryError):
+        driven.flush()
+    driven.flush()
+
+    stored = tune_durable.open_experiment(tmp_path / "exp")
+    assert [[c.path[-1] for c in trial.checkpoints] for trial in stored.trials] == [["1"]] * 5
+    assert [trial.latest_checkpoint[-1] for trial in stored.trials] == ["1"] * 5
+    assert list(stored.results()["training_iteration"]) == [1, 2] * 5
+
+
+def test_a_searcher_that_stops_saving_resumes_from_its_last_good_state(here, tmp_path, monkeypatch):
+    spec = {"searcher": "optuna", "scheduler": "asha", "samples": 4, "at_once": 1}
+
+    def break_saving():
+        for owner, name in (OptunaSearch, "save"), (tune.schedulers.ASHAScheduler, "__getstate__"):
+            monkeypatch.setattr(owner, name, lambda *_: 1 / 0, raising=False)
+
+    callbacks = [searches.At(2, break_saving), searches.At(6, searches.interrupt)]
+    with pytest.raises(tune.TuneError):
+        searches.tuner_of(spec, tmp_path, DurableSyncConfig(commit_period=0), None, callbacks).fit()
+    monkeypatch.undo()
+
+    results = searches.restore(spec, tmp_path / "exp").fit()
+
+    assert (len(results), results.num_errors) == (4, 0)
 
 
 def test_the_windows_of_last_values_come_back_as_tune_keeps_them(here, tmp_path):

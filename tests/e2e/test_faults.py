@@ -22,6 +22,7 @@ from tests.support.proxy import Proxy
 from tests.support.s3 import SECRET_KEY, Server
 from tune_durable import DurableSyncConfig, TuneDurableError
 from tune_durable.cli.app import run as command_line
+from tune_durable.experiment import require_moment
 from tune_durable.journal import records
 from tune_durable.journal.lease import Lease
 from tune_durable.journal.moment import Change
@@ -235,8 +236,8 @@ def test_export_rebuilds_what_ray_without_the_package_resumes(
     checks.assert_each_step_once(target, trials=2, steps=6)
 
 
-@pytest.mark.parametrize(("every", "kept"), [(3, [1, 2, 3]), (8, [])])
-def test_an_export_counts_no_step_that_plain_ray_will_redo(here, tmp_path, every, kept):
+@pytest.mark.parametrize(("every", "kept"), [(3, [1, 2, 3]), (8, [1, 2, 3, 4, 5])])
+def test_an_export_cuts_rows_only_back_to_a_checkpoint(here, tmp_path, every, kept):
     spec = {"grid": [0.5], "config": {"steps": 8, "every": every}}
     searches.run_until(5, spec, tmp_path, DurableSyncConfig())
 
@@ -280,4 +281,4 @@ def test_export_says_what_storage_has_lost_and_is_known_for_what_it_is(interrupt
 
     assert "1 of their checkpoints are missing" in summary
     with pytest.raises(TuneDurableError, match="holds an export"):
-        tune_durable.open_experiment(tmp_path / "out")
+        require_moment(locate(tmp_path / "out").open())

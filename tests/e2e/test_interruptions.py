@@ -16,6 +16,7 @@ from tune_durable.journal.lease import Claim
 from tune_durable.journal.moment import GARBAGE
 from tune_durable.journal.reader import read_moment
 from tune_durable.storage.local import LocalStore
+from tune_durable.transfer.upload_marks import MARKS, UploadMark
 
 TWO = {"grid": [0.3, 0.5], "config": {"steps": 6, "every": 2, "pause": 0.05}}
 #: So that only a flush, and no periodic commit, can have stored what a test finds.
@@ -166,6 +167,9 @@ def test_a_half_uploaded_checkpoint_is_swept_and_pending_deletions_survive(here,
     half = experiment / f"{trial.latest_checkpoint[:-6]}{int(trial.latest_checkpoint[-6:]) + 1:06d}"
     half.mkdir(exist_ok=True)
     (half / "state.json").write_text("[99")
+    step = trial.checkpoints[-1].metrics["step"] + 1
+    checks.write_files({UploadMark(f"{trial.folder}/{half.name}", step).path: b""}, experiment)
+    saved_by_hand = checks.write_files({"model": b"x"}, half.with_name("checkpoint_000050"))
     (experiment / trial.folder / "notes.txt").write_text("mine")
     used = {each.name for each in checks.checkpoints_of(half.parent)}
     resumed_at = trial.checkpoints[-1].metrics["step"]
@@ -177,7 +181,8 @@ def test_a_half_uploaded_checkpoint_is_swept_and_pending_deletions_survive(here,
     assert not used & {
         row["checkpoint_dir_name"] for row in checks.rows_of(half.parent)[resumed_at:]
     }
-    assert len(checks.checkpoints_of(half.parent)) == 1
+    assert checks.checkpoints_of(half.parent)[:-1] == [saved_by_hand]
+    assert not (experiment / MARKS).exists()
     assert (half.parent / "notes.txt").read_text() == "mine"
 
 
@@ -232,7 +237,7 @@ def test_a_time_budget_is_not_renewed_by_a_resume(here, tmp_path):
     assert 600 == budgets[0] > budgets[1] == budgets[2] > budgets[3]
 
 
-def test_rows_that_were_set_aside_count_in_no_statistic(here, tmp_path):
+def test_rows_that_were_set_aside_count_in_no_statistic(here, tmp_path, messages):
     def train(config):
         first_try = not (tmp_path / "tried").exists()
         (tmp_path / "tried").touch()
@@ -246,6 +251,7 @@ def test_rows_that_were_set_aside_count_in_no_statistic(here, tmp_path):
     )
 
     assert set(analysis.trials[0].metric_analysis["score"].values()) == {0.25}
+    assert len([m for m in messages if "set_aside.jsonl" in m and "report a counter" in m]) == 1
 
 
 def test_hyperband_does_not_wait_for_trials_that_a_resume_skips(here, tmp_path):

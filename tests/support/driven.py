@@ -18,7 +18,7 @@ def never_runs(config):
 
 
 class Driven:
-    def __init__(self, path, sync_config, space=None, filesystem=None, metrics=20):
+    def __init__(self, path, sync_config, space=None, filesystem=None, metrics=20, keep=None):
         experiment = Experiment(
             "exp",
             never_runs,
@@ -27,6 +27,7 @@ class Driven:
             storage_path=str(path),
             storage_filesystem=filesystem,
             sync_config=sync_config,
+            checkpoint_config=api.CheckpointConfig(num_to_keep=keep),
         )
         searcher = BasicVariantGenerator()
         searcher.add_configurations([experiment])

@@ -1,7 +1,5 @@
 """Takes over an experiment as plain Ray left it: finished, stopped or killed."""
 
-import csv
-import io
 import json
 import logging
 from collections.abc import Mapping
@@ -9,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ray.tune.experiment import Trial
-from ray.tune.result import TIMESTEPS_TOTAL, TRAINING_ITERATION
+from ray.tune.result import TRAINING_ITERATION
 
 from tune_durable.errors import ResumeError, TuneDurableError
 from tune_durable.journal import layout
 from tune_durable.storage import local_files
 from tune_durable.storage.base import check_path
 from tune_durable.storage.credentials import redact
+from tune_durable.storage.names import inside
 from tune_durable.threads import parallel_map
 from tune_durable.transfer.staging import is_log
 from tune_durable.tune import compat, logs, placeholders
@@ -50,7 +49,7 @@ def adopt(resumption: Resumption, state_file: str, scratch: Path) -> None:
     for path, data in zip(paths, parallel_map(resumption.store.get, paths), strict=True):
         folder, _, name = path.rpartition("/")
         by_folder.setdefault(folder, {})[name] = data = _whole_part(name, data)
-        local_files.write_tail(capture.staging.root / check_path(path), 0, data)
+        local_files.write_tail(inside(capture.staging.root, path), 0, data)
     loaded = [capture.book.add(trial) for trial in trials]
     for tracked in loaded:
         _take_stock(tracked, by_folder.get(tracked.trial.relative_logdir, {}), resumption)
@@ -68,7 +67,7 @@ def _load_state(resumption: Resumption, state_file: str, scratch: Path) -> list[
     session = state_file.removeprefix("experiment_state-").removesuffix(".json")
     for path in resumption.inventory.file_sizes:
         if "/" not in path and path != state_file and Path(path).stem.endswith(session):
-            local_files.write_tail(scratch / check_path(path), 0, store.get(path))
+            local_files.write_tail(inside(scratch, path), 0, store.get(path))
     if controller._search_alg.has_checkpoint(str(scratch)):
         controller._search_alg.restore_from_dir(str(scratch))
     else:
@@ -129,7 +128,7 @@ def _take_stock(tracked: Tracked, files: Mapping[str, bytes], resumption: Resump
     ended = tracked.trial.status == Trial.TERMINATED
     iterations = [] if ended else [json.loads(row).get(TRAINING_ITERATION, 0) for row in rows]
     for result in manager._checkpoint_results:
-        mark = everything if ended else _mark_at(result.metrics, rows, iterations, files)
+        mark = everything if ended else _mark_at(result.metrics, iterations, files)
         tracked.fresh[result] = (mark, None)
     latest = progress.anchor = manager._latest_checkpoint_result
     if latest:
@@ -137,30 +136,15 @@ def _take_stock(tracked: Tracked, files: Mapping[str, bytes], resumption: Resump
             f"{tracked.trial.relative_logdir}/"
         )
         progress.mark = (
-            everything if borrowed or ended else _mark_at(latest.metrics, rows, iterations, files)
+            everything if borrowed or ended else _mark_at(latest.metrics, iterations, files)
         )
     # The scheduler starts blank, and needs every step from here on.
-    progress.delivered = progress.mark.steps
+    progress.deliver_all_again()
     capture.book.index_checkpoints(tracked)
 
 
-def _mark_at(
-    metrics: Mapping[str, Any], rows: list[bytes], iterations: list[Any], files: Mapping[str, bytes]
-) -> Mark:
+def _mark_at(metrics: Mapping[str, Any], iterations: list[Any], files: Mapping[str, bytes]) -> Mark:
     iteration = metrics.get(TRAINING_ITERATION, 0)
     count = max((n for n, seen in enumerate(iterations, start=1) if seen <= iteration), default=0)
-    sizes = {layout.RESULT_FILE: sum(map(len, rows[:count]))}
-    lines = files.get(layout.PROGRESS_FILE, b"").splitlines(keepends=True)
-    table = csv.reader(io.StringIO(b"".join(lines).decode("latin-1"), newline=""))
-    for _ in range(count + 1 if count else 0):
-        next(table, None)
-    sizes[layout.PROGRESS_FILE] = sum(map(len, lines[: table.line_num]))
-    step = metrics.get(TIMESTEPS_TOTAL) or iteration
-    for name, data in files.items():
-        if name.startswith(layout.EVENTS_PREFIX):
-            sizes[name] = 0
-            for seen, end in logs.event_steps(data):
-                if seen > step:
-                    break
-                sizes[name] = end
-    return Mark(count, sizes)
+    own = {name: data for name, data in files.items() if is_log(name)}
+    return Mark(count, logs.sizes_after(own, {}, count, metrics))

@@ -1,14 +1,15 @@
 """Commit, then delete: which checkpoints are still referred to, and which may go."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from tune_durable.journal import records
 from tune_durable.journal.moment import GARBAGE, Moment
 from tune_durable.transfer.inventory import Inventory
-from tune_durable.tune import compat
+from tune_durable.transfer.upload_marks import UploadMark
+from tune_durable.tune.progress import Progress
 
 #: Set while Tune registers a durable trial's checkpoint: it takes over what Tune would delete.
 releasing: ContextVar[Callable[[Any, str], None] | None] = ContextVar("releasing", default=None)
@@ -21,13 +22,40 @@ def delete_or_release(original: Callable[..., None], fs: Any, fs_path: str) -> N
         original(fs=fs, fs_path=fs_path)
 
 
-def pass_stored(trial: Any, inventory: Inventory) -> list[str]:
-    """Moves the trial's numbering past all stored checkpoints; returns those passed."""
+def pass_stored(trial: Any, inventory: Inventory) -> list[int]:
+    """Moves the trial's numbering past all stored checkpoints; returns the numbers passed."""
     counted = trial.storage.current_checkpoint_index
-    stored = inventory.checkpoints_of(trial.relative_logdir)
-    beyond = [path for path in stored if records.checkpoint_index(path) > counted]
-    trial.storage.current_checkpoint_index = max([counted, *map(records.checkpoint_index, beyond)])
+    stored = map(records.checkpoint_index, inventory.checkpoints_of(trial.relative_logdir))
+    beyond = [number for number in stored if number > counted]
+    trial.storage.current_checkpoint_index = max([counted, *beyond])
     return beyond
+
+
+def skip_numbers(trial: Any, progress: Progress, count: int) -> None:
+    """Gives up a trial's next numbers: a worker that we lost sight of may be using them."""
+    for _ in range(count):
+        trial.storage.current_checkpoint_index += 1
+        progress.given_up.append(trial.storage.current_checkpoint_index)
+
+
+class Standing(NamedTuple):
+    """How far a trial has come for good: by its last checkpoint, or by its end."""
+
+    step: float
+    number: float
+
+
+def superseded(
+    marks: Iterable[UploadMark], given_up: Collection[int], standing: Standing
+) -> list[str]:
+    """Of one trial's marked uploads, those that no commit named and that it has since passed."""
+    return [
+        mark.checkpoint
+        for mark in marks
+        if (number := records.checkpoint_index(mark.checkpoint)) in given_up
+        and mark.step <= standing.step
+        and number < standing.number
+    ]
 
 
 class References:
@@ -38,7 +66,6 @@ class References:
         self._of_scheduler = records.read_scheduler_checkpoints(base) if base else set()
         self._stored = set(base.under(records.RELEASED)) if base else set()
         self._released = set(self._stored)
-        self._skipped: set[str] = set()
         self._stored_best = self._best = records.read_best_checkpoint(base) if base else None
         self._goal: tuple[str, str] | None = None
 
@@ -65,26 +92,6 @@ class References:
     def release(self, path: str) -> None:
         """It is deleted once nothing refers to it."""
         self._released.add(path)
-
-    def sweep(self, trial: Any, path: str) -> None:
-        """Releases what may be an uncommitted upload of this trial's."""
-        # A trial that reports no checkpoints may sync artifacts under the same names.
-        if trial.checkpoint or not trial.storage.sync_config.sync_artifacts:
-            self._skipped.add(path)
-            self.release(path)
-
-    def skip_numbers(self, trial: Any, count: int) -> None:
-        """Gives up a trial's next numbers: a worker that we lost sight of may be using them."""
-        storage = trial.storage
-        for _ in range(count):
-            storage.current_checkpoint_index += 1
-            name = compat.StorageContext._make_checkpoint_dir_name(storage.current_checkpoint_index)
-            self.sweep(trial, f"{storage.trial_dir_name}/{name}")
-
-    def release_skipped_again(self) -> None:
-        """For the end of a run: an upload may have landed after its folder was swept."""
-        self._released |= self._skipped
-        self._skipped = set()
 
     def changes(self, of_scheduler: Iterable[str] | None) -> dict[str, bytes | None]:
         """Records for the next commit. Call it after all references of that commit are counted."""

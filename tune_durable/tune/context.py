@@ -4,20 +4,30 @@ import contextlib
 import copy
 import functools
 import math
+import os
 import pickle
+import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, SupportsIndex
 
 from ray import cloudpickle
+from ray.tune import Trainable
+from ray.tune.trainable import FunctionTrainable
 
+from tune_durable.errors import UnsafePathError
 from tune_durable.figures import Meter
 from tune_durable.journal.lease import Lease
 from tune_durable.journal.names import Driver
+from tune_durable.journal.records import checkpoint_index
+from tune_durable.storage import local_files
 from tune_durable.storage.location import Location, locate
 from tune_durable.threads import parallel_map
+from tune_durable.transfer.upload_marks import UploadMark
 from tune_durable.tune import compat, pickling
 from tune_durable.tune.config import DurableSyncConfig, plain_config
 from tune_durable.tune.syncer import DurableSyncer
@@ -27,7 +37,7 @@ UPLOADS_IN_FLIGHT = 2
 #: The attribute by which a worker tells the driver a checkpoint's files and what they cost.
 UPLOAD_REPORT = "_durable_upload"
 _CHECK_STAYS_FRESH = 5.0
-_OUR_FIELDS = ("config", "driver", "on_change", "staging_suffix")
+_OUR_FIELDS = ("config", "driver", "on_change", "staging_suffix", "has_run", "log_files")
 
 #: When this process last found each driver's claim to be the newest.
 _checked_at: dict[Driver | None, float] = {}
@@ -45,6 +55,10 @@ class DurableStorage(compat.StorageContext):
     on_change: Callable[[Any], None] | None = None
     #: Two drivers on one cluster must not share a staging folder.
     staging_suffix = ""
+    #: Whether an earlier worker may have stored files of this trial.
+    has_run = False
+    #: Where in its working directory the trial's output goes, under `log_to_file`.
+    log_files: tuple[str | None, ...] = ()
 
     @staticmethod
     def create(
@@ -124,7 +138,10 @@ class DurableStorage(compat.StorageContext):
         driver = self.driver and tuple(self.driver)
         plain_class, state = self.plain_form(self.storage_filesystem)
         # A function's `get_trial_dir()` is its folder in the driver's staging.
-        return _Arrival(), (plain_class, {**state, "staging_suffix": self.staging_suffix}, driver)
+        state.update(
+            staging_suffix=self.staging_suffix, has_run=self.has_run, log_files=self.log_files
+        )
+        return _Arrival(), (plain_class, state, driver)
 
     def _create_validation_file(self) -> None:
         """The driver's claim serves instead."""
@@ -134,26 +151,74 @@ class DurableStorage(compat.StorageContext):
             Lease(self.syncer.store(self.experiment_fs_path), self.driver).check()
             _checked_at[self.driver] = time.monotonic()
 
+    def _update_checkpoint_index(self, metrics: dict[str, Any]) -> None:
+        # The driver does not hear of the checkpoints that a class Trainable saves by itself.
+        if self.has_run and self in _on_this_worker and calling_methods()[0]:
+            self.has_run = False
+            stored = self.syncer.store(self.experiment_fs_path).list(self.trial_dir_name)
+            numbers = [checkpoint_index(entry.path) for entry in stored]
+            self.current_checkpoint_index: int = max([self.current_checkpoint_index, *numbers])
+        super()._update_checkpoint_index(metrics)
+
+    def continue_log_files(self) -> None:
+        """On another machine they would begin anew, and then replace the stored ones."""
+        store = self.syncer.store(self.experiment_fs_path)
+        for name in {name for name in self.log_files if name and not os.path.isabs(name)}:
+            path = Path(self.trial_working_directory, name)
+            with contextlib.suppress(FileNotFoundError, UnsafePathError):
+                stored = store.get(f"{self.trial_dir_name}/{Path(name).as_posix()}")
+                local = local_files.read_scratch_file(path) if local_files.exists(path) else b""
+                if not local.startswith(stored):
+                    lines = zip(local.splitlines(True), stored.splitlines(True), strict=False)
+                    shared = sum(len(a) for a, _ in takewhile(lambda two: two[0] == two[1], lines))
+                    local_files.write_tail(path, 0, stored + local[shared:])
+
     def persist_current_checkpoint(self, checkpoint: Any) -> Any:
-        if checkpoint.filesystem.type_name == "local" and not Path(checkpoint.path).is_dir():
+        if checkpoint.filesystem.type_name == "local" and not os.path.isdir(checkpoint.path):
             raise FileNotFoundError(f"The checkpoint {checkpoint.path} is not a folder.")
         folder = f"{self.trial_dir_name}/{self.checkpoint_dir_name}"
         meter = Meter()
         with meter.round(), checkpoint.as_directory() as source:
+            step = step_saved_for_tune()
+            store = self.syncer.store(self.experiment_fs_path)
             steps: list[Callable[[], Any]] = [
                 self._check_validation_file,
+                lambda: step is None or store.put(UploadMark(folder, step).path, b""),
                 lambda: self.syncer.upload_checkpoint(
                     source, self.experiment_fs_path, folder, meter
                 ),
             ]
-            # Soon after the last check, this one need not hold the trial up.
+            # Soon after the last check, neither this one nor the mark holds the trial up.
             overlap = (
                 time.monotonic() - _checked_at.get(self.driver, -math.inf) < _CHECK_STAYS_FRESH
             )
-            _, files = parallel_map(lambda step: step(), steps, width=2 if overlap else 1)
+            overlap &= self.storage_filesystem.type_name != "local"
+            *_, files = parallel_map(lambda each: each(), steps, width=3 if overlap else 1)
         stored = type(checkpoint)(filesystem=self.storage_filesystem, path=self.checkpoint_fs_path)
         setattr(stored, UPLOAD_REPORT, {"files": files, "figures": meter.to_json()})
         return stored
+
+
+def calling_methods() -> tuple[list[str], Any]:
+    """The running methods of a class Trainable, outermost first, and any running trainable."""
+    methods: list[str] = []
+    trainable = None
+    for frame, _ in traceback.walk_stack(None):
+        code = frame.f_code
+        if code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainable):
+            trainable = frame.f_locals["self"]
+            if hasattr(trainable, code.co_name) and not isinstance(trainable, FunctionTrainable):
+                methods.insert(0, code.co_name)
+    return methods, trainable
+
+
+def step_saved_for_tune() -> int | None:
+    """The step whose checkpoint is being saved, or None if the trainable saves it for itself."""
+    methods, trainable = calling_methods()
+    if not methods:  # A function, which is reporting its next step.
+        return int(trainable.iteration) + 1 if trainable else 0
+    is_tunes_call = methods[0] == "save" and threading.current_thread() is threading.main_thread()
+    return int(trainable.iteration) if is_tunes_call else None
 
 
 @functools.cache
@@ -192,7 +257,9 @@ def arrive(plain_class: Any, state: dict[str, Any], driver: tuple[int, str] | No
             # Callbacks expect `trial.path` by the first result, long before the view makes it.
             # If it cannot be made, the first checkpoint says why.
             with contextlib.suppress(OSError):
-                Path(storage.trial_fs_path).mkdir()
+                local_files.patiently(Path(storage.trial_fs_path).mkdir)
+        if storage.has_run and settings.sync_artifacts:
+            storage.continue_log_files()
     return storage
 
 

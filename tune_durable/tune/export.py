@@ -1,7 +1,6 @@
 """Writes plain Ray's layout from the journal, so that Ray without this package can resume it."""
 
 import json
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from tune_durable.journal import layout, records
 from tune_durable.journal.lease import BEATS_PER_TIMEOUT, Lease
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.reader import VanishedError, read_files, read_moment
+from tune_durable.storage import local_files
 from tune_durable.storage.base import Entry, Store
 from tune_durable.storage.location import Location
 from tune_durable.threads import Job, parallel_map
@@ -147,7 +147,7 @@ def _ready_for_plain_ray(tracked: Tracked, inventory: Inventory, files: dict[str
     trial = tracked.trial
     trial.stub = False
     pass_stored(trial, inventory)
-    if trial.is_finished():
+    if trial.is_finished() or not trial.checkpoint:  # It may go on from a state of its own.
         return
     if tracked.progress.statistics:
         set_statistics(trial, tracked.progress.statistics)
@@ -167,7 +167,7 @@ def _state_files(
     moment: Moment, binding: Binding, loaded: list[Tracked], session: str
 ) -> dict[str, bytes]:
     stored = moment.records
-    with tempfile.TemporaryDirectory(prefix="tune_durable-") as scratch:
+    with local_files.scratch_folder() as scratch:
         files = stored_view_files(stored, binding, session, Path(scratch, "searcher"))
     if parts.CALLBACKS in stored:
         files |= parts.callback_files(binding.loads(stored[parts.CALLBACKS]), binding, session)

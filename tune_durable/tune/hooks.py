@@ -19,6 +19,7 @@ from ray.tune.experiment import Experiment, Trial
 from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback, LoggerCallback, TBXLoggerCallback
 
 from tune_durable.errors import OptionError
+from tune_durable.storage import local_files
 from tune_durable.tune import (
     analysis,
     checkpoints,
@@ -82,6 +83,11 @@ def _hooks() -> Iterator[tuple[Any, str, Replace]]:
     yield CSVLoggerCallback, "_setup_trial", _around(logs.set_up_csv)
     yield JsonLoggerCallback, "update_config", _around(logs.write_params)
     yield TBXLoggerCallback, "log_trial_start", _around(logs.start_tensorboard)
+    # Ray's own local writes outlast a passing PermissionError.
+    yield Trial, "init_local_path", _around(logs.patiently)
+    yield JsonLoggerCallback, "log_trial_start", _around(logs.patiently)
+    yield compat.trial_module, "open", lambda _: _open
+    yield compat.pbt_module, "open", lambda _: _open
     # Workers restore in parallel, and wait for absent storage.
     yield compat.checkpoint_module, "_download_from_fs_path", _around(context.download_checkpoint)
     yield compat.trainable_module, "_exists_at_fs_path", _around(context.checkpoint_exists)
@@ -98,7 +104,7 @@ def arm() -> None:
             return
         for owner, name, replace in _hooks():
             _originals.append((owner, name, vars(owner).get(name, _ABSENT)))
-            setattr(owner, name, replace(inspect.getattr_static(owner, name)))
+            setattr(owner, name, replace(inspect.getattr_static(owner, name, None)))
 
 
 def install(sync_config: DurableSyncConfig | None = None) -> None:
@@ -170,6 +176,11 @@ def _note_change(original: Callable[[Any], None], trial: Any) -> None:
 
 def _reduce_storage(original: Callable[..., Any], storage: Any, protocol: int) -> Any:
     return pickling.reduce_for_storage(storage) or original(storage, protocol)
+
+
+def _open(path: Any, mode: str = "r", **options: Any) -> Any:
+    opener: Any = local_files.open_file if controller.stepping.get() else open
+    return opener(path, mode, **options)
 
 
 class _Shuffler:

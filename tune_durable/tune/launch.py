@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tune_durable.journal import records
-from tune_durable.tune import compat, space
+from tune_durable.tune import compat, settings, space
+from tune_durable.tune.searcher import searchers_inside
 
 ORIGIN = f"{records.PICKLE}origin"
 RESOLVERS = f"{records.PICKLE}resolvers"
@@ -43,6 +44,25 @@ class Launch:
         only = len(self.experiments) == 1
         return space.describe(self.experiments[0].spec["config"], self.resolvers) if only else None
 
+    def settings(self, controller: Any) -> settings.Settings:
+        """Call it before a stored state has been put into the scheduler and the rest."""
+        if len(self.experiments) != 1:
+            return {}
+        spec, algorithm = self.experiments[0].spec, controller._search_alg
+        found = settings.of_trials(
+            spec["stop"], spec["checkpoint_config"], spec["max_failures"], spec["log_to_file"]
+        )
+        found |= settings.of_values(
+            time_budget_s=spec["time_budget_s"],
+            export_formats=spec["export_formats"],
+            resources_per_trial=spec["resources_per_trial"],
+        )
+        for searcher in algorithm, *searchers_inside(algorithm):
+            found |= settings.of_object("searcher", searcher)
+        found.pop("the searcher's searcher", None)
+        found |= settings.of_object("scheduler", controller._scheduler_alg)
+        return found | settings.of_object("stopper", controller._stopper)
+
 
 @dataclass
 class Origin:
@@ -53,3 +73,5 @@ class Origin:
     #: What lay in the experiment's folder before this run. Its trials must not use these names.
     taken_names: list[str] = field(default_factory=list)
     space: dict[Any, Any] | None = None
+    #: The settings that it began with, as text.
+    settings: dict[str, str] = field(default_factory=dict)

@@ -13,7 +13,6 @@ from tune_durable.errors import OptionError, ResumeError, StorageError, TuneDura
 from tune_durable.journal import layout, records
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.names import ROOT
-from tune_durable.journal.reader import read_moment
 from tune_durable.storage.credentials import redact
 from tune_durable.storage.location import Location, locate
 from tune_durable.storage.retry import RetryingStore
@@ -60,7 +59,7 @@ def find_journal(place: Any, filesystem: Any, must_open: bool) -> Found | None:
     location = locate(place, filesystem)
     store = location.open()
     entries = store.list()
-    moment = read_moment(store) if any(entry.name == ROOT for entry in entries) else None
+    moment = layout.stored_moment(store, entries)
     if not moment or layout.newer_plain_state(entries, moment):
         return None
     return Found(location, store, moment)

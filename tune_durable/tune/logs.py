@@ -2,15 +2,18 @@
 
 import csv
 import functools
-import os
+import io
+import itertools
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ray.exceptions import RayTaskError
 from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCallback
+from ray.tune.result import TIMESTEPS_TOTAL, TRAINING_ITERATION
 
 from tune_durable.journal import layout
 from tune_durable.storage import local_files
@@ -26,6 +29,20 @@ def _is_durable(trial: Any) -> bool:
     return isinstance(getattr(trial, "storage", None), DurableStorage)
 
 
+def patiently(original: Callable[..., None], *owners: Any, **named: Any) -> None:
+    """For Ray's methods that only make a trial's folder or open its files, so can be repeated."""
+    if _is_durable(named.get("trial") or owners[-1]):
+        local_files.patiently(lambda: original(*owners, **named))
+    else:
+        original(*owners, **named)
+
+
+def rewrite_pickled_error(trial: Any, error: Exception, binding: Binding) -> None:
+    """Ray has pickled it as it is, with any class of ours and any key that it holds."""
+    if trial.run_metadata.pickled_error_filename and isinstance(error, RayTaskError):
+        local_files.write_tail(Path(trial.pickled_error_file), 0, binding.dumps(error, True))
+
+
 def restore_from_remote(
     original: Callable[..., None], logger: Any, file_name: str, trial: Any
 ) -> None:
@@ -36,9 +53,10 @@ def restore_from_remote(
 
 def set_up_csv(original: Callable[..., None], logger: Any, trial: Any) -> None:
     """Ray would order later rows by their own keys, under the header of the earlier ones."""
-    original(logger, trial)
+    patiently(original, logger, trial)
     if _is_durable(trial) and logger._trial_continue[trial]:
-        with Path(trial.local_path, layout.PROGRESS_FILE).open(newline="") as file:
+        path = Path(trial.local_path, layout.PROGRESS_FILE)
+        with local_files.open_file(path, "r", newline="") as file:
             columns = next(csv.reader(file))
         logger._trial_csv[trial] = csv.DictWriter(logger._trial_files[trial], columns)
 
@@ -60,7 +78,7 @@ def start_tensorboard(original: Callable[..., None], logger: Any, trial: Any) ->
     if _is_durable(trial) and usual is SummaryWriter:
         logger._summary_writer_cls = _appending_summary_writer()
     try:
-        original(logger, trial)
+        patiently(original, logger, trial)
     finally:
         logger._summary_writer_cls = usual
 
@@ -73,30 +91,38 @@ class _EventFile:
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        existing = [name for name in os.listdir(folder) if name.startswith(layout.EVENTS_PREFIX)]
+        names = (each.name for each in local_files.list_folder(folder))
+        existing = [name for name in names if name.startswith(layout.EVENTS_PREFIX)]
         new = f"{layout.EVENTS_PREFIX}{int(time.time())}.{socket.gethostname()}"
         self._path = Path(folder, max(existing, default=new))
         self._buffer = bytearray()
-        if not self._path.exists() or not self._path.stat().st_size:
-            from tensorboardX.proto.event_pb2 import Event
-
-            self.add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
-            self.flush()
+        self._append(b"")
 
     def get_logdir(self) -> str:
         return self._folder
 
     def add_event(self, event: Any) -> None:
-        data = event.SerializeToString()
-        self._buffer += _event_header(len(data)) + data + _checksum(data)
+        self._buffer += _framed(event)
 
     def flush(self) -> None:
         if self._buffer:
-            with local_files.patiently(lambda: self._path.open("ab")) as file:
-                file.write(self._buffer)
+            self._append(bytes(self._buffer))
             self._buffer.clear()
 
+    def _append(self, events: bytes) -> None:
+        with local_files.open_file(self._path, "ab") as file:
+            if not file.tell():  # It is new, or a restart has cut it.
+                from tensorboardX.proto.event_pb2 import Event
+
+                file.write(_framed(Event(wall_time=time.time(), file_version="brain.Event:2")))
+            file.write(events)
+
     close = flush
+
+
+def _framed(event: Any) -> bytes:
+    data: bytes = event.SerializeToString()
+    return _event_header(len(data)) + data + _checksum(data)
 
 
 def _checksum(data: bytes) -> bytes:
@@ -144,3 +170,25 @@ def event_steps(data: bytes) -> Iterator[tuple[int, int]]:
         if position > len(data):
             return
         yield Event.FromString(data[start:end]).step, position
+
+
+def sizes_after(
+    logs: Mapping[str, bytes], start: Mapping[str, int], count: int, last: Mapping[str, Any]
+) -> dict[str, int]:
+    """How long a trial's logs were `count` rows past the sizes `start`. `last` is that row."""
+    sizes, step = {}, last.get(TIMESTEPS_TOTAL) or last.get(TRAINING_ITERATION, 0)
+    for name, log in logs.items():
+        offset = start.get(name, 0)
+        lines = log[offset:].splitlines(keepends=True)
+        if name == layout.RESULT_FILE:
+            length = sum(map(len, lines[:count]))
+        elif name == layout.PROGRESS_FILE:
+            table = csv.reader(io.StringIO(log[offset:].decode("latin-1"), newline=""))
+            for _ in range(count + (count and not offset)):  # The first row has a header.
+                next(table, None)
+            length = sum(map(len, lines[: table.line_num]))
+        else:
+            events = itertools.takewhile(lambda each: each[0] <= step, event_steps(log[offset:]))
+            length = max((end for _, end in events), default=0)
+        sizes[name] = offset + length
+    return sizes

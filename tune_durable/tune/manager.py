@@ -20,6 +20,8 @@ from tune_durable.threads import parallel_map
 from tune_durable.transfer.batch import Batch
 from tune_durable.transfer.session import Claimed, new_meters
 from tune_durable.tune import compat, config, loading, parts, placeholders, space
+from tune_durable.transfer.upload_marks import MARKS, marks_among
+from tune_durable.tune import compat, config, loading, parts, placeholders, settings, space
 from tune_durable.tune.adopt import adopt
 from tune_durable.tune.capture import Capture
 from tune_durable.tune.followers import goal_of, local_goal, make_followers
@@ -103,9 +105,10 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         controller, capture, launch = self._controller, self.capture, self._launch
         self._repairs: set[str] = set()
         self.resumption: Resumption | None = None
+        given = launch.settings(controller)
         taken = sorted(entry.name for entry in opening.entries)
         self.origin = (opening.moment and opening.origin) or Origin(
-            self._storage._timestamp, taken, launch.space
+            self._storage._timestamp, taken, launch.space, given
         )
         if launch.tuner is not None and launch.tuner._is_restored and not opening.moment:
             self.origin.space = opening.origin.space if opening.origin else launch.space or None
@@ -128,9 +131,29 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         elif opening.plain_state:
             adopt(self.resumption, opening.plain_state, self._scratch / "adopted")
         restored = launch.tuner is not None and launch.tuner._is_restored
-        if self.config.auto_resume and not restored and len(launch.experiments) == 1:
-            raise_num_samples(controller._search_alg, launch.experiments[0].spec["num_samples"])
+        if not restored and len(launch.experiments) == 1:
+            wanted = launch.experiments[0].spec["num_samples"]
+            if wanted > 1 or self.config.auto_resume:  # With `resume=` it may just be left out.
+                raise_num_samples(controller._search_alg, wanted)
+            self._warn_of_ignored(given)
         controller.revive_waiting()
+
+    def _warn_of_ignored(self, given: settings.Settings) -> None:
+        stored, launch = dict(self.origin.settings), self._launch
+        for trial in self._controller.get_trials()[-1:]:
+            checkpointing = trial.run_metadata.checkpoint_manager.checkpoint_config
+            stored |= settings.of_trials(
+                trial.stopping_criterion, checkpointing, trial.max_failures, trial.log_to_file
+            )
+        names = settings.changed(stored, given)
+        if not self.config.auto_resume and self.origin.space and launch.space:
+            names += space.changed_keys(self.origin.space, launch.space)
+        if names:
+            logger.warning(
+                "The script has changed these settings, and the experiment keeps the stored ones: "
+                "%s. To run with the new ones, choose another `name`.",
+                ", ".join(names),
+            )
 
     def start(self) -> None:
         """Stores the first snapshot. Tune fills the searcher only after building the controller."""
@@ -206,7 +229,7 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         self.start()
         now = time.monotonic()
         if not self._sealed and (force or (now >= self._next_capture and not self.session.busy)):
-            self._submit(self.capture.take(), render=force or now >= self._next_view)
+            self._submit(render=force or now >= self._next_view)
             self._next_capture = now + max(self._commit_period, self.capture.least_period)
             self._warn_if_slow()
         if wait:
@@ -221,10 +244,10 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
     def on_trial_checkpoint(self, trial: Any) -> None:
         """Ray forces a sync here, lest its state name a deleted checkpoint. Ours cannot."""
 
-    def _submit(self, batch: Batch, render: bool) -> None:
+    def _submit(self, render: bool, last: bool = False) -> None:
+        batch = self.capture.take(last, self._session_name if render else None)
         now = time.monotonic()
-        if render and (rendered := self.capture.render_view(self._session_name)):
-            batch.rendered = rendered
+        if batch.rendered:
             self._next_view = now + max(self._view_period, self.capture.least_view_period)
         if batch.change and now >= self._next_figures:
             batch.change.records[records.FIGURES] = self._stored_figures()
@@ -273,7 +296,7 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         if consistent and not isinstance(self.claimed.crew.error, LeaseLostError):
             self.start()
             self._finished = self._controller.is_finished()
-            self._submit(self.capture.take(last=True), render=True)
+            self._submit(render=True, last=True)
         self._sealed, self._takes_last_files = True, consistent
 
     def close(self, timeout: float | None = None) -> None:
@@ -308,6 +331,9 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
             session.submit(self.capture.take_files())
         if self._flush_failure:
             raise self._flush_failure
+        if self._finished:
+            session.flush_journal(deadline)
+            self._sweep_uploads(deadline)
         flushed = session.flush(deadline, self.config.sync_artifacts)
         self._warn_if_slow()
         # Only now is it finished: the word promises that Tune's usual files are exact.
@@ -315,7 +341,7 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         last = {records.RUN: records.dump(vars(self._run)), records.FIGURES: self._stored_figures()}
         flushed.commit(Change({**last}), deadline)
         if self._finished and self._tuner:
-            flushed.publish(layout.TUNER_FILE, self._tuner.plain, deadline)
+            flushed.publish(layout.TUNER_FILE, self._tuner.finished, deadline)
         if self._followers:
             flushed.flush_followers(deadline if timeout else None)
             # What a follower was reading, or had yet to copy, could not be deleted before.
@@ -327,6 +353,20 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
 
     def _release(self, tell: bool = True) -> None:
         self.claimed.release(time.monotonic() + _RELEASE_SECONDS, tell)
+
+    def _sweep_uploads(self, deadline: float) -> None:
+        """Releases what lost workers have uploaded, and drops the marks that prove nothing more."""
+        session, capture = self.session, self.capture
+        store = self.claimed.store.with_options(deadline - time.monotonic())
+        marks = marks_among(store.list(MARKS, recursive=True))
+        capture.note_strays(marks)
+        session.submit(Batch(Change(capture.references.changes(None))))
+        session.flush_journal(deadline)
+        self.claimed.lease.check()
+        if needed := {mark for some in capture.strays.values() for mark in some}:
+            store.delete([mark.path for mark in marks if mark not in needed])
+        elif marks:
+            store.delete_folder(MARKS)
 
     def abandon(self) -> None:
         """Lets go without a last capture."""

@@ -8,7 +8,6 @@ from typing import Any
 from tune_durable.journal import layout
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.names import ROOT, ObjectName, list_objects
-from tune_durable.journal.reader import read_moment
 from tune_durable.storage.base import Entry, Store
 from tune_durable.tune import loading, space, tuner
 from tune_durable.tune.launch import ORIGIN, Launch, Origin
@@ -38,7 +37,7 @@ class Opening:
         opening = cls(entries, list_objects(store) if any(e.name == ROOT for e in entries) else {})
         if resume_config is None and not auto_resume:
             return opening
-        moment = read_moment(store) if opening.objects else None
+        moment = layout.stored_moment(store, entries)
         # A state file with no journal beside it is an export, which is adopted all the same.
         exported = None if moment else max(layout.state_files(entries), default=None)
         opening.plain_state = exported or layout.newer_plain_state(entries, moment)

@@ -13,6 +13,7 @@ from ray.tune.callback import CallbackList
 
 from tune_durable.figures import Meter, PhaseFigures
 from tune_durable.journal import records
+from tune_durable.journal.moment import Moment
 from tune_durable.tune.pickling import Binding
 from tune_durable.tune.searcher import SEARCHER, SearcherState
 
@@ -65,7 +66,11 @@ class Parts:
         self.searcher = SearcherState(controller._search_alg, binding, scratch)
         #: The checkpoints that the scheduler referred to at the last capture.
         self.scheduler_checkpoints: set[str] = set()
-        self.unpicklable: set[str] = set()
+        #: The parts whose last capture failed, each with the order of the first trial that its
+        #: stored record, if it has one, does not know.
+        self.unpicklable: dict[str, int] = {}
+        self._next_order = 0
+        self._warned: set[str] = set()
         self._digests: dict[str, bytes] = {}
         self._classes: dict[str, bytes] = {}
         self.track(controller)
@@ -74,8 +79,10 @@ class Parts:
         self._objects = {SCHEDULER: controller._scheduler_alg, STOPPER: controller._stopper}
         self._binding.named.update(scheduler=controller._scheduler_alg, stopper=controller._stopper)
 
-    def capture(self, controller_state: dict[str, Any]) -> dict[str, bytes | None]:
-        """The records that differ from the last capture's."""
+    def capture(
+        self, controller_state: dict[str, Any], next_order: int, into: dict[str, bytes | None]
+    ) -> None:
+        """Adds the records that differ from the last capture's. One that fails keeps its last."""
         dumps = self._binding.dumps
         captures: dict[str, Callable[[], Mapping[str, bytes]]] = {
             SEARCHER: self.searcher.capture,
@@ -83,21 +90,20 @@ class Parts:
             STOPPER: lambda: self._capture_object(STOPPER),
             CALLBACKS: lambda: {CALLBACKS: dumps(self._controller._callbacks.get_state())},
             RANDOM: lambda: {RANDOM: dumps((random.getstate(), numpy.random.get_state()))},
-            CONTROLLER: lambda: {CONTROLLER: dumps(controller_state)},
+            CONTROLLER: lambda: {
+                CONTROLLER: dumps({**controller_state, "behind": self.unpicklable})
+            },
         }
-        changed: dict[str, bytes | None] = {}
         for part, capture in captures.items():
             started = time.monotonic()
             try:
                 stored = capture()
             except Exception as error:
-                # A full disk is no property of the object, and must not cost it its state.
-                if part not in _CONSEQUENCES or (isinstance(error, OSError) and error.errno):
+                if part not in _CONSEQUENCES:
                     raise
                 self._give_up(part, error)
-                changed[part] = None
                 continue
-            self.unpicklable.discard(part)
+            self.unpicklable.pop(part, None)
             name = f"the {part.removeprefix(records.PICKLE)}{' state' if part == RANDOM else ''}"
             size = sum(map(len, stored.values()))
             self._meter.add(
@@ -106,15 +112,14 @@ class Parts:
             for key, data in stored.items():
                 digest = hashlib.sha256(data).digest()
                 if self._digests.get(key) != digest:
-                    self._digests[key], changed[key] = digest, data
-        return changed
+                    self._digests[key], into[key] = digest, data
+        self._next_order = next_order
 
     def _capture_scheduler(self) -> dict[str, bytes]:
         self._binding.checkpoints = set()
-        try:
-            return self._capture_object(SCHEDULER)
-        finally:
-            self.scheduler_checkpoints, self._binding.checkpoints = self._binding.checkpoints, set()
+        stored = self._capture_object(SCHEDULER)
+        self.scheduler_checkpoints, self._binding.checkpoints = self._binding.checkpoints, set()
+        return stored
 
     def _capture_object(self, part: str) -> dict[str, bytes]:
         thing = self._objects[part]
@@ -125,27 +130,41 @@ class Parts:
         return {part: self._binding.dumps(stored)}
 
     def _give_up(self, part: str, error: Exception) -> None:
-        self._digests.pop(part, None)
-        if part not in self.unpicklable:
-            self.unpicklable.add(part)
+        self.unpicklable.setdefault(part, self._next_order)
+        if part not in self._warned:
+            self._warned.add(part)
             logger.warning(
-                "The %s cannot be pickled (%s: %s). The run goes on, but %s. To keep that state, "
-                "leave the offending attribute out in __getstate__.",
+                "The %s cannot be pickled (%s: %s). The run goes on, but for as long as that "
+                "lasts, %s. To keep that state, leave the offending attribute out in __getstate__.",
                 part.removeprefix(records.PICKLE),
                 type(error).__name__,
                 error,
-                _CONSEQUENCES[part],
+                "a resume finds its last good state"
+                if part in self._digests and part != SCHEDULER
+                else _CONSEQUENCES[part],
             )
 
     def view_files(self, session: str) -> dict[str, bytes]:
         """The searcher's and the callbacks' state, in the files that plain Ray looks for."""
-        files = {} if SEARCHER in self.unpicklable else self.searcher.view_files(session)
+        files = {}
+        try:
+            if SEARCHER not in self.unpicklable:
+                files = self.searcher.view_files(session)
+        except Exception as error:
+            self._give_up(SEARCHER, error)
         if CALLBACKS not in self.unpicklable:
             files |= callback_files(self._controller._callbacks.get_state(), self._binding, session)
         return files
 
     def view_stopper(self) -> dict[str, Any]:
         return {} if STOPPER in self.unpicklable else {"_stopper": self._objects[STOPPER]}
+
+    def continue_from(self, moment: Moment, behind: dict[str, int], next_order: int) -> None:
+        """What is stored stays as it is until a capture has something newer."""
+        self.scheduler_checkpoints = records.read_scheduler_checkpoints(moment)
+        self.unpicklable, self._next_order = dict(behind), next_order
+        for part in _CONSEQUENCES.keys() & moment.records.keys():
+            self._digests[part] = hashlib.sha256(moment.records[part]).digest()
 
     def restore_searcher(self, stored: Mapping[str, bytes]) -> None:
         if SEARCHER in stored:

@@ -6,9 +6,12 @@ In the view, the same objects become Ray's own classes, with the current path an
 """
 
 import io
+import logging
 import pickle
+import pkgutil
 import platform
 import re
+import reprlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,14 +26,17 @@ import ray
 from ray import cloudpickle
 from ray.tune.experiment import Trial
 
-from tune_durable.errors import ResumeError
+from tune_durable.errors import ResumeError, TuneDurableError
 from tune_durable.journal.records import check_checkpoint_path
 from tune_durable.storage import filesystems
 from tune_durable.storage.base import check_path
 from tune_durable.storage.location import Location
 from tune_durable.tune import compat, config
 
+logger = logging.getLogger(__name__)
+
 _PROTOCOL = 5
+_DEEPEST_SEARCH = 12
 TOKEN_MARK = __name__.encode()
 # NumPy 2 renamed the package that every pickled array refers to.
 _ANY_NUMPY_CORE = re.compile(r"^numpy\._?core\b")
@@ -67,6 +73,8 @@ class Binding:
     checkpoints: set[str] = field(default_factory=set)
     #: Filled while loading: saves that had not finished.
     awaited: list[StoredSave] = field(default_factory=list)
+    #: The keys that a warning has named.
+    stored_as_text: set[str] = field(default_factory=set)
     _script_classes: dict[type, bytes] = field(default_factory=dict)
 
     def script_class(self, kind: type) -> tuple[str, bytes]:
@@ -92,6 +100,27 @@ class Binding:
         with self.storing(for_view):
             _Pickler(buffer, self, for_view).dump(value)
         return buffer.getvalue()
+
+    def dumps_or_text(self, value: Any, for_view: bool = False) -> bytes:
+        """Like `dumps`, but what does not pickle inside dicts and lists is stored as text."""
+        try:
+            return self.dumps(value, for_view)
+        except Exception:
+            return self.dumps(self._storable(value, None, _DEEPEST_SEARCH), for_view)
+
+    def _storable(self, value: Any, key: str | None, levels: int) -> Any:
+        try:
+            self.dumps(value)
+        except Exception as error:
+            if levels and isinstance(value, dict):
+                return {k: self._storable(v, str(k), levels - 1) for k, v in value.items()}
+            if levels and type(value) in (list, tuple):
+                return type(value)(self._storable(each, key, levels - 1) for each in value)
+            if key and key not in self.stored_as_text:
+                self.stored_as_text.add(key)
+                logger.warning("%r cannot be pickled (%r), so it is stored as text.", key, error)
+            return reprlib.repr(value)
+        return value
 
     def loads(self, data: bytes) -> Any:
         with self.loading():
@@ -226,7 +255,10 @@ class _Pickler(cloudpickle.CloudPickler):
                 return bind, ("filesystem",)
             return _Keyless(value).__reduce__()
         if self._for_view:
-            return None
+            is_our_error = (
+                isinstance(value, type) and value.__module__ == TuneDurableError.__module__
+            )
+            return (pkgutil.resolve_name, ("builtins:RuntimeError",)) if is_our_error else None
         if isinstance(value, type):
             if value.__module__ == "__main__" and not self._classes_by_value:
                 return bind, ("script class", *binding.script_class(value))

@@ -1,11 +1,12 @@
 """How far a trial has come, so that each of its steps counts once.
 
 A trial that falls back to a checkpoint repeats steps which the scheduler, the searcher, the
-stopper and the callbacks have already seen. Its logs are cut back to the checkpoint's `Mark`, and
-the repeated steps are logged anew but not delivered again.
+stopper and the callbacks have already seen. Its logs are cut back to where it is, and the repeated
+steps are logged anew but not delivered again.
 """
 
 from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -70,10 +71,18 @@ class Progress:
     first_in_line: bool = False
     #: The keys that users' callbacks have added to its results.
     added_keys: list[str] = field(default_factory=list)
+    #: For each delivered step that the logs lack, the values that will prove a result its repeat.
+    repeats: list[Mapping[str, Any]] = field(default_factory=list)
+    #: Checkpoint numbers that a worker may have used without the driver hearing of it.
+    given_up: list[int] = field(default_factory=list)
 
     # The rest describes this process, and is not stored.
     #: The checkpoint that `mark` belongs to.
     anchor: Any = None
+    #: It has a new worker, whose first result has not come.
+    starting: bool = False
+    #: What its worker's `training_iteration` lacks, having counted from 1 again.
+    iteration_offset: int = 0
     #: Checkpoints that its worker may have begun, and the driver has not registered.
     saves_in_flight: int = 0
     step_in_flight: bool = False
@@ -86,7 +95,15 @@ class Progress:
 
     @property
     def replaying(self) -> bool:
-        return self.logged < self.delivered
+        return (self.mark.steps if self.starting else self.logged) < self.delivered
+
+    def expect(self, repeats: Sequence[Mapping[str, Any]] = ()) -> None:
+        """All that is logged counts as delivered, and so do these steps after it."""
+        self.repeats, self.delivered = list(repeats), self.logged + len(repeats)
+
+    def deliver_all_again(self) -> None:
+        """For when nobody has seen its steps, or its code may have changed."""
+        self.repeats, self.delivered, self.pending = [], self.mark.steps, None
 
     def noted_at(self, iteration: Any) -> tuple[Mark, Statistics] | None:
         return next((each[1:] for each in reversed(self.recent) if each[0] == iteration), None)
@@ -100,6 +117,8 @@ class Progress:
             "pending": pending,
             "first_in_line": self.first_in_line,
             "added_keys": self.added_keys,
+            "repeats": self.repeats,
+            "given_up": self.given_up,
             "initial_resources": self.initial_resources,
         }
 

@@ -2,17 +2,21 @@
 
 import argparse
 import copy
+import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ray.tune.search import BasicVariantGenerator, Searcher, SearchGenerator
+from ray.tune.utils import flatten_dict
 
 from tune_durable.errors import ResumeError
 from tune_durable.journal import records
 from tune_durable.storage import local_files
 from tune_durable.storage.base import check_path
+from tune_durable.storage.names import inside
+from tune_durable.transfer.folders import scan_local
 from tune_durable.tune import compat
 from tune_durable.tune.pickling import TOKEN_MARK, Binding
 
@@ -58,17 +62,20 @@ class SearcherState:
     def capture(self) -> dict[str, bytes]:
         """Its records. A grid appears only in the capture that first meets it."""
         state: dict[str, Any] = {"kind": _identity(self._algorithm)}
+        grids = dict(self._grids)
         if _is_basic(self._algorithm):
-            stored = self._capture_basic(state)
+            stored = self._capture_basic(state, grids)
         else:
             files = self._saved_files(for_view=False)
             stored = {_FILE + name: data for name, data in files.items()}
             state["files"] = sorted(files)
             if bare := _searcher_without_save(self._algorithm):
                 state["attributes"] = vars(bare)
-        return {**stored, SEARCHER: self._binding.dumps(state)}
+        stored[SEARCHER] = self._binding.dumps(state)
+        self._grids = grids
+        return stored
 
-    def _capture_basic(self, state: dict[str, Any]) -> dict[str, bytes]:
+    def _capture_basic(self, state: dict[str, Any], grids: dict[int, Any]) -> dict[str, bytes]:
         # Tune expands a grid into a list and pops from it. We store the list once, and then
         # only how much of it is left.
         if not (generator := self._algorithm.get_state()):
@@ -80,9 +87,9 @@ class SearcherState:
                 iterator.parser = None
             points = live.variants.iterable if live.variants else []
             if len(points) > _LONGEST_INLINE_GRID:
-                if self._grids.get(number) is not points:
+                if grids.get(number) is not points:
                     stored[f"{_GRID}{number}"] = self._binding.dumps(points)
-                    self._grids[number] = points
+                    grids[number] = points
                 iterator.variants, state["left"][number] = None, len(points)
             iterators.append(iterator)
         live_trials = sorted(generator["_live_trials"])
@@ -102,14 +109,14 @@ class SearcherState:
             return
         folder = self._empty_scratch()
         for name in state["files"]:
-            local_files.write_tail(folder / check_path(name), 0, stored[_FILE + name])
+            local_files.write_tail(inside(folder, name), 0, stored[_FILE + name])
         bare = _searcher_without_save(self._algorithm)
         if bare:
             vars(bare).update(state.get("attributes", {}), restore_from_dir=lambda _: None)
         try:
             with self._binding.loading():
                 if state["files"]:
-                    self._algorithm.restore_from_dir(str(folder))
+                    local_files.patiently(lambda: self._algorithm.restore_from_dir(str(folder)))
         finally:
             if bare:
                 del bare.restore_from_dir
@@ -136,14 +143,15 @@ class SearcherState:
     def _saved_files(self, for_view: bool) -> dict[str, bytes]:
         folder = self._empty_scratch()
         with self._binding.storing(for_view):
-            self._algorithm.save_to_dir(str(folder), session_str=_SESSION)
-        files = (path for path in folder.rglob("*") if path.is_file())
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+            local_files.patiently(
+                lambda: self._algorithm.save_to_dir(str(folder), session_str=_SESSION)
+            )
+        names = [entry.path for entry in scan_local(folder) if not entry.is_folder]
+        return {name: local_files.read_scratch_file(folder / name) for name in names}
 
     def _empty_scratch(self) -> Path:
-        # With no earlier file to replace, Ray's own rename cannot meet a PermissionError.
         local_files.remove_folder(self._scratch)
-        self._scratch.mkdir(parents=True)
+        local_files.make_folder(self._scratch)
         return self._scratch
 
 
@@ -195,3 +203,26 @@ def raise_num_samples(algorithm: Any, wanted: int) -> None:
         logger.warning(
             "num_samples was lowered from %d to %d; the experiment keeps %d.", had, wanted, had
         )
+
+
+def catch_up(algorithm: Any, known: list[Any], unknown: list[Any]) -> None:
+    """For a searcher whose stored state is older than the trials, since its `save` failed."""
+    strangers = {trial.trial_id for trial in unknown}
+
+    def unless_unknown(
+        notify: Callable[..., None], trial_id: str, *given: Any, **named: Any
+    ) -> None:
+        if trial_id not in strangers:
+            notify(trial_id, *given, **named)
+
+    if not isinstance(algorithm, SearchGenerator):
+        return
+    awaited = {i for each in searchers_inside(algorithm) for i in getattr(each, "live_trials", ())}
+    for trial in known:
+        if trial.is_finished() and trial.trial_id in awaited:
+            failed = trial.status == trial.ERROR
+            algorithm.on_trial_complete(trial.trial_id, flatten_dict(trial.last_result), failed)
+    algorithm._counter += len(strangers)
+    algorithm._finished |= algorithm._counter >= algorithm._total_samples
+    for name in "on_trial_result", "on_trial_complete":
+        setattr(algorithm, name, functools.partial(unless_unknown, getattr(algorithm, name)))

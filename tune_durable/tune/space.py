@@ -122,6 +122,11 @@ def check_unchanged(stored: Space, given: Space, label: str) -> None:
         )
 
 
+def changed_keys(stored: Space, given: Space) -> list[str]:
+    paths = [*given, *(path for path in stored if path not in given)]
+    return [name_of(path) for path in paths if _differs(stored.get(path), given.get(path))]
+
+
 def overrides(stored: Space, given: Space, earlier: Mapping[KeyPath, Any]) -> dict[KeyPath, Any]:
     """What trials must be given in place of what Tune would give. Warns of changed constants."""
     found = dict(earlier)

@@ -10,7 +10,7 @@ from typing import Any
 from ray import cloudpickle
 from ray.tune.experiment import Trial
 
-from tune_durable.journal import frame
+from tune_durable.journal import frame, layout
 from tune_durable.transfer.view import Render
 from tune_durable.tune import compat
 from tune_durable.tune.pickling import Binding
@@ -42,21 +42,25 @@ class StateFile:
         part = json.dumps([self._encoder.encode(state), self._encoder.encode(metadata)]).encode()
         self._parts[trial.trial_id] = (len(part), frame.compress(part))
 
-    def render(self, trials: Iterable[Any], runner_data: dict[str, Any]) -> Render:
-        """The joining is left for the thread that uploads it."""
+    def render(
+        self, trials: Iterable[Any], runner_data: dict[str, Any], lags: bool = False
+    ) -> Render:
+        """The joining is left for the thread that uploads it. One that `lags` says so."""
         parts = [self._parts[trial.trial_id] for trial in trials]
         rest = {"runner_data": runner_data, "stats": {"start_time": runner_data["_start_time"]}}
         ending = self._encoder.encode(rest).encode().removeprefix(b"{")
+        opening = layout.UNFINISHED_STATE if lags else b"{"
 
         def join() -> bytes:
             joined = b", ".join(frame.decompress(packed, size) for size, packed in parts)
-            return b'{"trial_data": [%b], %b' % (joined, ending)
+            return b'%b"trial_data": [%b], %b' % (opening, joined, ending)
 
         return join
 
     def _pickled(self, value: Any) -> dict[str, str]:
-        data = pickle.dumps(None) if value is None else self._binding.dumps(value, for_view=True)
-        return _fallback(data)
+        if value is None:
+            return _fallback(pickle.dumps(None))
+        return _fallback(self._binding.dumps_or_text(value, for_view=True))
 
 
 def _pickled_windows(windows: dict[str, Any]) -> dict[str, str]:

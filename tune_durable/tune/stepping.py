@@ -1,23 +1,21 @@
 """The part of the controller that makes each step count once, and each checkpoint's name unique."""
 
-import json
 import sys
-from pathlib import Path
 from typing import Any
 
 from ray.tune.callback import CallbackList
 from ray.tune.experiment import Trial
-from ray.tune.logger import CSVLoggerCallback
 from ray.tune.result import DONE, RESULT_DUPLICATE, SHOULD_CHECKPOINT, TRAINING_ITERATION
 from ray.tune.schedulers import TrialScheduler
+from ray.tune.stopper import CombinedStopper, FunctionStopper
+from ray.tune.utils import flatten_dict
 
 from tune_durable.figures import PhaseFigures
-from tune_durable.journal.layout import SET_ASIDE_FILE
 from tune_durable.journal.records import CheckpointRecord, checkpoint_index
-from tune_durable.tune import checkpoints
+from tune_durable.tune import checkpoints, logs, restart
 from tune_durable.tune.context import UPLOAD_REPORT, UPLOADS_IN_FLIGHT
 from tune_durable.tune.logs import FILE_LOGGERS
-from tune_durable.tune.progress import set_statistics, statistics_of
+from tune_durable.tune.progress import statistics_of
 from tune_durable.tune.trial_queue import TrialQueue
 from tune_durable.tune.trials import Tracked
 
@@ -47,29 +45,16 @@ class PatientCallbacks(CallbackList):
 
 class ExactSteps(TrialQueue):
     def _actor_started(self, tracked_actor: Any, *arguments: Any, **keywords: Any) -> None:
-        self._fall_back(self._capture.book[self._actor_to_trial[tracked_actor]])
-        super()._actor_started(tracked_actor, *arguments, **keywords)
-
-    def _fall_back(self, tracked: Tracked) -> None:
-        """Cuts the logs back to the checkpoint that the trial is about to start from."""
+        tracked = self._capture.book[self._actor_to_trial[tracked_actor]]
         trial, progress = tracked.trial, tracked.progress
         self._capture.note_restart_point(tracked)
         self._cached_trial_decisions.pop(trial.trial_id, None)
-        if self._capture.mark(tracked) != progress.mark:
-            for callback in self._callbacks._callbacks:
-                if isinstance(callback, CSVLoggerCallback):
-                    CSVLoggerCallback.log_trial_end(callback, trial)  # Its header may be cut.
-            self._capture.staging.cut_logs(trial.relative_logdir, progress.mark.sizes)
-        progress.logged, progress.first_in_line = progress.mark.steps, False
+        if progress.logged == progress.mark.steps:  # No row goes, only what a logger ended with.
+            self._capture.rewinder.cut(trial, progress.mark.sizes)
+        progress.starting, progress.iteration_offset, progress.first_in_line = True, 0, False
         progress.statistics = progress.statistics or statistics_of(trial)
-        set_statistics(trial, progress.statistics)
         progress.recent.clear()
-        aside = Path(trial.local_path, SET_ASIDE_FILE)
-        if progress.replaying and progress.added_keys and aside.exists():
-            progress.added_values = {
-                row.get(TRAINING_ITERATION): {k: row[k] for k in progress.added_keys if k in row}
-                for row in map(json.loads, aside.read_bytes().splitlines())
-            }
+        super()._actor_started(tracked_actor, *arguments, **keywords)
 
     def _process_trial_restore(self, trial: Any) -> None:
         # Tune makes the checkpoint's own metrics the last result, and later writes to that.
@@ -98,14 +83,19 @@ class ExactSteps(TrialQueue):
         is_step = RESULT_DUPLICATE not in result
         # A function's checkpoint is in storage by now, and in flight until it is registered.
         progress.step_in_flight = bool(result.get(SHOULD_CHECKPOINT))
-        was_last = progress.logged + 1 == progress.delivered
-        ends_early = result.get(DONE) and not (was_last and progress.pending)
-        if is_step and progress.replaying and not ends_early:
-            progress.logged += 1
+        if is_step and progress.starting:
+            self._capture.rewinder.rewind(trial, progress, result)
+        if is_step and progress.iteration_offset:
+            result[TRAINING_ITERATION] += progress.iteration_offset
+        to_come = restart.repeats_after(progress.repeats, result) if is_step else None
+        is_decided = to_come == [] and progress.pending == TrialScheduler.STOP
+        progress.logged += is_step
+        if to_come is not None and (is_decided or not _meets_stop(trial, result, self._stopper)):
+            progress.expect(to_come)
             decision = self._replay(tracked, result)
         else:
-            progress.logged += is_step
-            progress.delivered, progress.pending = progress.logged, None
+            progress.expect()
+            progress.starting, progress.pending = False, None
             decision = super()._process_trial_result(trial, result)
             progress.added_keys += self._callbacks.added_keys.difference(progress.added_keys)
         if is_step and progress.saves_in_flight:
@@ -165,6 +155,8 @@ class ExactSteps(TrialQueue):
             if checkpoint_value.checkpoint
             else {}
         )
+        if progress.iteration_offset and TRAINING_ITERATION in checkpoint_value.metrics:
+            checkpoint_value.metrics[TRAINING_ITERATION] += progress.iteration_offset
         counted = trial.storage.current_checkpoint_index
         token = checkpoints.releasing.set(self._release)
         try:
@@ -202,6 +194,7 @@ class ExactSteps(TrialQueue):
         tracked = self._capture.book[trial]
         tracked.progress.pending = self._capture.pending_decision(tracked)
         super()._process_trial_failure(trial, exception)
+        logs.rewrite_pickled_error(trial, exception, self._capture.binding)
         self._mark_trial_to_checkpoint(trial)
 
     def _schedule_trial_stop(self, trial: Any, exception: Exception | None = None) -> None:
@@ -209,6 +202,17 @@ class ExactSteps(TrialQueue):
         unseen = progress.saves_in_flight + progress.step_in_flight
         if unseen and trial.status == Trial.RUNNING:
             count = max(unseen, UPLOADS_IN_FLIGHT) if exception else unseen
-            self._capture.references.skip_numbers(trial, count)
+            checkpoints.skip_numbers(trial, progress, count)
         progress.saves_in_flight, progress.step_in_flight = 0, False
+        trial.storage.has_run |= trial.status == Trial.RUNNING
         super()._schedule_trial_stop(trial, exception=exception)
+
+
+def _meets_stop(trial: Any, result: dict[str, Any], stopper: Any) -> bool:
+    """Whether a plain `stop`, a dict or a function, ends the trial. They keep no count."""
+    stoppers = stopper._stoppers if isinstance(stopper, CombinedStopper) else [stopper]
+    functions = [each for each in stoppers if isinstance(each, FunctionStopper)]
+    result.update(trial_id=trial.trial_id)
+    return trial.should_stop(flatten_dict(result)) or any(
+        function(trial.trial_id, result) for function in functions
+    )

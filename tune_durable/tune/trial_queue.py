@@ -10,6 +10,7 @@ from ray.tune.search import SearchGenerator
 from tune_durable.tune import compat, placeholders, space
 from tune_durable.tune.capture import Capture
 from tune_durable.tune.pickling import StoredSave
+from tune_durable.tune.resume import undated
 from tune_durable.tune.searcher import concurrency_limit
 from tune_durable.tune.trials import Tracked
 
@@ -48,12 +49,16 @@ class TrialQueue(compat.TuneController):
             trial.relative_logdir = trial.storage.trial_dir_name = self._free_folder_name(trial)
         trial.init_local_path()
         self._capture.staging.add_trial(trial.relative_logdir)
-        # A driver that died may have begun this same trial after its last commit.
+        trial.storage.log_files = trial.log_to_file
         if resumption:
-            resumption.sweep_uncommitted(trial)
+            resumption.take_up_folder(tracked)
 
     def _free_folder_name(self, trial: Any) -> str:
         wanted, taken = trial._generate_dirname(), self._checkpoint_manager.taken_names
+        resumption = self._checkpoint_manager.resumption
+        begun = resumption.begun_folders.pop(undated(wanted), None) if resumption else None
+        trial.storage.has_run = begun is not None
+        wanted = begun or wanted
         names = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
         staging = self._capture.staging
         return next(name for name in names if name not in taken and not staging.has_trial(name))
@@ -91,6 +96,7 @@ class TrialQueue(compat.TuneController):
     def _prepare_to_run(self, tracked: Tracked) -> None:
         trial, progress = tracked.trial, tracked.progress
         self._apply_moved_paths(trial)
+        trial.storage.has_run, trial.storage.log_files = True, trial.log_to_file
         trial.run_metadata.error_filename = trial.run_metadata.pickled_error_filename = None
         # As in Ray, the trainable may now ask for other resources; a scheduler's grant stands.
         if progress.initial_resources in (None, trial.placement_group_factory):
@@ -162,6 +168,7 @@ class TrialQueue(compat.TuneController):
         trial = tracked.trial
         if action == "resume":
             self._prepare_to_run(tracked)
+            tracked.progress.deliver_all_again()
             self._live_trials.add(trial)
             self._set_trial_status(trial, Trial.PENDING)
             self._scheduler_alg.on_trial_add(self._wrapped(), trial)

@@ -1,6 +1,5 @@
 """Trials as records and back. Each checkpoint is a record of its own, written once."""
 
-import itertools
 import sys
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -52,7 +51,7 @@ class TrialBook:
         self.tracked: dict[str, Tracked] = {}
         self.dirty: set[str] = set()
         self._unsent: dict[str, bytes | None] = {}
-        self._next_order = itertools.count()
+        self.next_order = 0
 
     def __getitem__(self, trial: Any) -> Tracked:
         return self.tracked[trial.trial_id]
@@ -62,7 +61,7 @@ class TrialBook:
             self.dirty.add(trial.trial_id)
 
     def add(self, trial: Any) -> Tracked:
-        tracked = self.tracked[trial.trial_id] = Tracked(trial, next(self._next_order))
+        tracked = self.tracked[trial.trial_id] = Tracked(trial, self._take_order())
         self._binding.trials[trial.trial_id] = trial
         self.mark_dirty(trial)
         return tracked
@@ -72,10 +71,14 @@ class TrialBook:
             self.tracked[tracked.trial.trial_id] = tracked
             for path in [tracked.latest_path, *(kept.path for kept in tracked.kept.values())]:
                 self._references.add(path)
-        self._next_order = itertools.count(max((t.order for t in loaded), default=-1) + 1)
+        self.next_order = max((each.order for each in loaded), default=-1) + 1
+
+    def _take_order(self) -> int:
+        self.next_order += 1
+        return self.next_order - 1
 
     def move_to_end(self, trial: Any) -> None:
-        self[trial].order = next(self._next_order)
+        self[trial].order = self._take_order()
         self.mark_dirty(trial)
 
     def remove(self, trial: Any) -> None:
@@ -93,10 +96,11 @@ class TrialBook:
         unsent, self._unsent = self._unsent, {}
         return unsent
 
-    def capture(self, tracked: Tracked, pending: str | None) -> dict[str, bytes | None]:
+    def capture(self, tracked: Tracked, pending: str | None) -> None:
+        """Its records wait for `take_unsent`."""
         trial, manager = tracked.trial, tracked.manager
         self.index_checkpoints(tracked)
-        changed, latest = self.take_unsent(), manager._latest_checkpoint_result
+        changed, latest = self._unsent, manager._latest_checkpoint_result
         changed[records.TRIAL + trial.trial_id] = records.dump(
             {
                 "id": trial.trial_id,
@@ -112,7 +116,7 @@ class TrialBook:
             **vars(trial.run_metadata),
             "metric_n_steps": frozen_windows(trial.metric_n_steps),
         }
-        changed[_TRIAL_PICKLE + trial.trial_id] = self._binding.dumps(
+        changed[_TRIAL_PICKLE + trial.trial_id] = self._binding.dumps_or_text(
             {
                 "trial": {k: v for k, v in vars(trial).items() if k not in _OF_THIS_PROCESS},
                 "metadata": {
@@ -127,11 +131,9 @@ class TrialBook:
                 "progress": tracked.progress.to_stored(pending),
             }
         )
-        return changed
 
     def index_checkpoints(self, tracked: Tracked) -> None:
         """Brings `kept` and the references up to date with Tune's list."""
-        changed = self._unsent
         self._references.drop(tracked.latest_path)
         tracked.latest_path = self._binding.path_of(tracked.manager._latest_checkpoint_result)
         self._references.add(tracked.latest_path)
@@ -145,21 +147,23 @@ class TrialBook:
             # Whatever reached Tune's list without passing the controller is taken in as well.
             unknown = current - tracked.kept.keys() - tracked.fresh.keys()
             tracked.fresh.update({result: (START, None) for result in listed if result in unknown})
-        for result, (mark, files) in tracked.fresh.items():
-            if result not in current:
-                continue
-            key = f"{tracked.trial.trial_id}/{tracked.checkpoint_count:08d}"
-            tracked.checkpoint_count += 1
-            path = self._binding.path_of(result)
-            tracked.kept[result] = Kept(key, path, mark)
-            self._references.add(path)
-            changed[_CHECKPOINT_PICKLE + key] = self._binding.dumps((result, tuple(mark)))
-            if path:
-                record = records.CheckpointRecord(
-                    tracked.trial.trial_id, path, result.metrics, files
-                )
-                changed[records.CHECKPOINT + key] = records.dump(vars(record))
-        tracked.fresh = {}
+        for result, (mark, files) in list(tracked.fresh.items()):
+            if result in current:
+                self._keep(tracked, result, mark, files)
+            del tracked.fresh[result]
+
+    def _keep(
+        self, tracked: Tracked, result: Any, mark: Mark, files: dict[str, int] | None
+    ) -> None:
+        key = f"{tracked.trial.trial_id}/{tracked.checkpoint_count:08d}"
+        path = self._binding.path_of(result)
+        self._unsent[_CHECKPOINT_PICKLE + key] = self._binding.dumps((result, tuple(mark)))
+        if path:
+            record = records.CheckpointRecord(tracked.trial.trial_id, path, result.metrics, files)
+            self._unsent[records.CHECKPOINT + key] = records.dump(vars(record))
+        tracked.checkpoint_count += 1
+        tracked.kept[result] = Kept(key, path, mark)
+        self._references.add(path)
 
     def _forget(self, kept: Kept) -> None:
         self._references.drop(kept.path)

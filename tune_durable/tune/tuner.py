@@ -1,7 +1,7 @@
 """`Tuner`'s own state: kept in the journal, and in `tuner.pkl` without credentials.
 
-While an experiment is unfinished, `tuner.pkl` is a call to `load_tuner`. That name is part of the
-stored format.
+While an experiment is unfinished, `tuner.pkl` is a call to `load_tuner`. Once it has finished, it
+calls `load_finished_tuner` where the package is installed. Both names are part of the format.
 """
 
 import contextlib
@@ -36,6 +36,12 @@ _STATE, _RESTORED_FROM = "_durable_state", "_durable_location"
 _NEVER_STARTED_SPACE = "_durable_param_space"
 #: Under Ray Client, the attribute of the resume config that carries the installed config.
 CARRIED_CONFIG = "durable_config"
+# Text, since a pickled function would load only under the Python that wrote it.
+_OURS_IF_INSTALLED = (
+    "(__import__('pkgutil').resolve_name('tune_durable.tune.tuner:load_finished_tuner')"
+    " if __import__('importlib.util').util.find_spec('tune_durable')"
+    " else __import__('pickle').loads)(plain)"
+)
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,10 @@ class TunerState:
     def loader(self) -> bytes:
         return pickling.pickle_of_call(load_tuner, self.stored)
 
+    @property
+    def finished(self) -> bytes:
+        return pickling.pickle_of_call(eval, _OURS_IF_INSTALLED, {"plain": self.plain})
+
 
 def _binding(location: Location) -> pickling.Binding:
     storage = DurableStorage.at(location, config.DurableSyncConfig())
@@ -114,12 +124,24 @@ def load_tuner(stored: bytes, param_space: bytes | None = None) -> dict[str, Any
         return loaded
     location = locate(restore.f_locals["path_or_uri"], restore.f_locals["storage_filesystem"])
     store = location.open()
-    if moment := read_moment(store):
+    if moment := layout.stored_moment(store):
         return _state_for_restore(moment, location, store)
     binding = _binding(location)
     state = {**binding.loads(stored), _RESTORED_FROM: location}
     if param_space is not None:
         state[_NEVER_STARTED_SPACE] = binding.loads(param_space)
+    return state
+
+
+def load_finished_tuner(plain: bytes) -> dict[str, Any]:
+    """What a finished experiment's `tuner.pkl` unpickles to: with its journal, it stays ours."""
+    if restore := compat.calling_frame("_restore_from_path_or_uri", compat.tuner_internal_module):
+        place, filesystem = restore.f_locals["path_or_uri"], restore.f_locals["storage_filesystem"]
+        location = locate(place, filesystem)
+        store = location.open()
+        if (moment := read_moment(store)) and TUNER in moment.records:
+            return _state_for_restore(moment, location, store)
+    state: dict[str, Any] = cloudpickle.loads(plain)
     return state
 
 
