@@ -48,7 +48,7 @@ class Capture:
         self.references = References(base)
         self.book = TrialBook(binding, self.references)
         self.parts = Parts(controller, binding, scratch / "searcher", meter)
-        self.staging = Staging(Path(binding.storage.experiment_driver_staging_path))
+        self.staging = Staging(Path(binding.storage.experiment_driver_staging_path), base)
         self.rewinder = Rewinder(self.staging, controller._callbacks._callbacks)
         #: By trial folder: the marks of uploads that no commit has named.
         self.strays: dict[str, list[UploadMark]] = {}

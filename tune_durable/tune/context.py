@@ -251,6 +251,7 @@ def arrive(plain_class: Any, state: dict[str, Any], driver: tuple[int, str] | No
     if driver:
         storage.driver = Driver(*driver)
         storage.syncer._stores = _stores_by_driver.setdefault(storage.driver, {})
+        storage.syncer.trial_dir = storage.trial_dir_name and storage.trial_fs_path
         _on_this_worker.add(storage)
         hooks.arm()
         if storage.trial_dir_name and storage.storage_filesystem.type_name == "local":

@@ -10,16 +10,19 @@ from tune_durable.errors import OptionError, StorageError
 from tune_durable.experiment import require_moment
 from tune_durable.journal import layout, records
 from tune_durable.journal.lease import BEATS_PER_TIMEOUT, Lease
-from tune_durable.journal.moment import Moment
+from tune_durable.journal.moment import GARBAGE, Moment
 from tune_durable.journal.reader import VanishedError, read_files, read_moment
 from tune_durable.storage import local_files
 from tune_durable.storage.base import Entry, Store
 from tune_durable.storage.location import Location
 from tune_durable.threads import Job, parallel_map
+from tune_durable.transfer import namesakes
+from tune_durable.transfer.committer import deleted_files
 from tune_durable.transfer.folders import copy_file, empty_folders
 from tune_durable.transfer.inventory import Inventory
 from tune_durable.transfer.staging import is_log
-from tune_durable.tune import compat, loading, parts
+from tune_durable.transfer.upload_marks import marks_among
+from tune_durable.tune import compat, loading, logs, parts
 from tune_durable.tune.checkpoints import pass_stored
 from tune_durable.tune.config import DurableSyncConfig
 from tune_durable.tune.context import DurableStorage
@@ -130,8 +133,9 @@ def _export(
     if lease:
         lease.check()
     else:
-        _copy_unjournaled(source, target, listing, loaded, binding, files)
-    parallel_map(lambda path: target.put(path, files[path]), files)
+        _copy_unjournaled(source, target, listing, moment)
+    parallel_map(lambda path: target.put(namesakes.safe_path(path), files[path]), files)
+    namesakes.bring_home(target, moment, lease.check if lease else lambda: None)
     target.put(compat.STORAGE_MARKER, b"")
     for path, data in state_files.items():  # In order: each makes the one before it count.
         target.put(path, data)
@@ -152,8 +156,10 @@ def _ready_for_plain_ray(tracked: Tracked, inventory: Inventory, files: dict[str
     if tracked.progress.statistics:
         set_statistics(trial, tracked.progress.statistics)
     folder = trial.relative_logdir
-    for path in [p for p in files if p.startswith(f"{folder}/") and is_log(p[len(folder) + 1 :])]:
-        keep = tracked.progress.mark.sizes.get(path[len(folder) + 1 :], 0)
+    names = [path.removeprefix(f"{folder}/") for path in files if path.startswith(f"{folder}/")]
+    for name in logs.tunes_own(filter(is_log, names)):
+        path = f"{folder}/{name}"
+        keep = tracked.progress.mark.sizes.get(name, 0)
         files[path], rest = files[path][:keep], files[path][keep:]
         if rest and path.endswith(layout.RESULT_FILE):
             aside = f"{folder}/{layout.SET_ASIDE_FILE}"
@@ -186,25 +192,20 @@ def _state_files(
 
 
 def _copy_unjournaled(
-    source: Store,
-    target: Store,
-    listing: Sequence[Entry],
-    loaded: list[Tracked],
-    binding: Binding,
-    files: dict[str, bytes],
+    source: Store, target: Store, listing: Sequence[Entry], moment: Moment
 ) -> None:
-    """The checkpoints that the trials refer to, and their workers' artifacts."""
-    folders = {tracked.trial.relative_logdir for tracked in loaded}
-    wanted = {
-        binding.path_of(result)
-        for each in loaded
-        for result in [*each.manager._checkpoint_results, each.manager._latest_checkpoint_result]
-    }
+    """All else in the trials' folders, but for checkpoints of ours that no trial refers to."""
+    trials = records.read_trials(moment)
+    folders = {trial.folder for trial in trials}
+    ours = {mark.checkpoint for mark in marks_among(listing)}
+    ours.update(moment.under(GARBAGE), moment.under(records.RELEASED))
+    unwanted = ours - records.referenced_checkpoints(moment, trials)
+    journaled = {*map(namesakes.safe_path, moment.file_sizes), *deleted_files(moment)}
 
     def belongs(path: str) -> bool:
-        if match := records.CHECKPOINT_PATH.match(path):
-            return match["folder"] in wanted
-        return "/" in path and path.partition("/")[0] in folders and path not in files
+        if (match := records.CHECKPOINT_PATH.match(path)) and match["folder"] in unwanted:
+            return False
+        return "/" in path and path.partition("/")[0] in folders and path not in journaled
 
     paths = [entry.path for entry in listing if not entry.is_folder and belongs(entry.path)]
     parallel_map(lambda path: copy_file(source, target, path), paths)

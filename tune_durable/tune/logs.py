@@ -7,7 +7,7 @@ import itertools
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,17 @@ from tune_durable.tune.context import DurableStorage
 from tune_durable.tune.pickling import Binding
 
 FILE_LOGGERS = (CSVLoggerCallback, JsonLoggerCallback, TBXLoggerCallback)
+_OUR_EVENTS = ".tune"
 _EVENT_LENGTH = struct.Struct("<Q")
 _EVENT_CHECKSUM = struct.Struct("<I")
+
+
+def tunes_own(names: Iterable[str]) -> list[str]:
+    """Leaves out a trainable's event files. Beside plain Ray's or format 1's, none can be told."""
+    names = list(names)
+    events = {name for name in names if name.startswith(layout.EVENTS_PREFIX)}
+    others = {name for name in events if not name.endswith(_OUR_EVENTS)}
+    return names if others == events else [name for name in names if name not in others]
 
 
 def _is_durable(trial: Any) -> bool:
@@ -91,9 +100,12 @@ class _EventFile:
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        names = (each.name for each in local_files.list_folder(folder))
-        existing = [name for name in names if name.startswith(layout.EVENTS_PREFIX)]
-        new = f"{layout.EVENTS_PREFIX}{int(time.time())}.{socket.gethostname()}"
+        names = [each.name for each in local_files.list_folder(folder)]
+        existing = [name for name in tunes_own(names) if name.startswith(layout.EVENTS_PREFIX)]
+        rows = local_files.stat(Path(folder, layout.RESULT_FILE))
+        if not (rows and rows.st_size):  # Then any other is the trainable's own.
+            existing = [name for name in existing if name.endswith(_OUR_EVENTS)]
+        new = f"{layout.EVENTS_PREFIX}{int(time.time())}.{socket.gethostname()}{_OUR_EVENTS}"
         self._path = Path(folder, max(existing, default=new))
         self._buffer = bytearray()
         self._append(b"")

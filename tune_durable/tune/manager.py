@@ -19,7 +19,6 @@ from tune_durable.journal.names import ROOT
 from tune_durable.threads import parallel_map
 from tune_durable.transfer.batch import Batch
 from tune_durable.transfer.session import Claimed, new_meters
-from tune_durable.tune import compat, config, loading, parts, placeholders, space
 from tune_durable.transfer.upload_marks import MARKS, marks_among
 from tune_durable.tune import compat, config, loading, parts, placeholders, settings, space
 from tune_durable.tune.adopt import adopt

@@ -28,7 +28,9 @@ class Rewinder:
         self._has_warned = False
 
     def cut(self, trial: Any, sizes: dict[str, int]) -> None:
-        if self._staging.log_sizes(trial.relative_logdir) != sizes:
+        now = self._staging.log_sizes(trial.relative_logdir)
+        sizes = {**now, **{name: sizes.get(name, 0) for name in logs.tunes_own(now)}}
+        if any(sizes[name] < size for name, size in now.items()):
             for callback in self._callbacks:
                 if isinstance(callback, CSVLoggerCallback):
                     CSVLoggerCallback.log_trial_end(callback, trial)  # Its header may be cut.
@@ -73,7 +75,7 @@ class Rewinder:
         """`staying` are the rows past the trial's mark that are not cut."""
         sizes = progress.mark.sizes
         if staying:
-            names = self._staging.log_sizes(trial.relative_logdir)
+            names = logs.tunes_own(self._staging.log_sizes(trial.relative_logdir))
             files = {n: local_files.read_scratch_file(Path(trial.local_path, n)) for n in names}
             sizes = logs.sizes_after(files, sizes, len(staying), staying[-1])
         self.cut(trial, sizes)

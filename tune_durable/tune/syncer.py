@@ -42,6 +42,9 @@ class DurableSyncer(compat.Syncer):
         sync_timeout: How long an operation may take, retries included, before `wait` gives up.
     """
 
+    #: On a worker, its trial's folder in storage, where artifacts must spare the checkpoints.
+    trial_dir: str | None = None
+
     def __init__(
         self,
         storage_filesystem: Any = None,
@@ -150,7 +153,9 @@ class DurableSyncer(compat.Syncer):
     def _pair(self, local_dir: str, remote_dir: str) -> FolderSync:
         key = (str(local_dir), remote_dir)
         if key not in self._pairs:
-            self._pairs[key] = FolderSync(Path(local_dir), self.store(remote_dir))
+            self._pairs[key] = FolderSync(
+                Path(local_dir), self.store(remote_dir), remote_dir == self.trial_dir
+            )
         return self._pairs[key]
 
     def _locate(self, remote_dir: str) -> Location:
