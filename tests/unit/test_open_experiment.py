@@ -122,9 +122,10 @@ def test_results_move_on_when_their_moment_has_been_compacted_away(tmp_path):
                 return
         pytest.fail("the journal was not compacted")
 
-    step_until(lambda: run.writer.moment.segments)
+    step_until(lambda: any(each.level for each in run.writer.moment.segments))
     experiment = open_experiment(tmp_path)
-    step_until(lambda: not (tmp_path / experiment.moment.segments[0].name.path).exists())
+    segments = [tmp_path / each.name.path for each in experiment.moment.segments]
+    step_until(lambda: not all(path.exists() for path in segments))
     steps = run.trials["a"].last_result["training_iteration"]
     assert len(experiment.results("a")) == steps
     assert experiment.trial("a").last_result["training_iteration"] == steps
