@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ from tests.support.fakes import FakeClock, FakeMachine, MemoryStore
 from tests.support.journals import advance, take_over
 from tune_durable.errors import DamagedJournalError, LeaseHeldError, LeaseLostError
 from tune_durable.journal.holder import Machine
-from tune_durable.journal.lease import Claim, Lease
+from tune_durable.journal.lease import ABSENCE_PROVEN_AFTER, Claim, Lease
 from tune_durable.journal.names import BEATS, CLAIMS, JOURNAL
 from tune_durable.storage.location import locate
 
@@ -120,6 +121,60 @@ def test_a_driver_whose_experiment_has_gone_stops_and_does_not_recreate_it(store
     with pytest.raises(LeaseLostError, match="moved or deleted"):
         lease.beat()
     assert not store.list(BEATS)
+
+
+def lagging(store, listings):
+    """The same files, of which that many listings show nothing."""
+
+    class Lagging(MemoryStore):
+        def list(self, *arguments):
+            found = super().list(*arguments)
+            return found if self.requests["list"] > listings else []
+
+    view = Lagging()
+    view.files = store.files
+    return view
+
+
+@pytest.mark.parametrize("listings", [1, 2, math.inf])
+def test_empty_listings_neither_end_a_lease_nor_hide_its_successor(store, clock, listings):
+    driver = claim_elsewhere(store).driver
+    Lease(lagging(store, listings), driver, clock).beat()
+    claim_elsewhere(store)
+    with pytest.raises(LeaseLostError, match="taken over by process 4242"):
+        Lease(lagging(store, listings), driver, clock).check()
+    assert clock.sleeps == []
+
+
+def test_empty_listings_do_not_hide_a_rival_that_passed_the_same_gate(store, clock):
+    driver = claim_elsewhere(store, token="0" * 16).driver
+    claim_elsewhere(rival := MemoryStore(), token="f" * 16)
+    store.files.update(rival.files)
+    with pytest.raises(LeaseLostError, match="taken over"):
+        Lease(lagging(store, math.inf), driver, clock).check()
+
+
+def test_a_claim_that_is_out_of_sight_for_some_seconds_still_holds(store, clock):
+    driver, late = claim_elsewhere(store).driver, MemoryStore()
+    clock.on_sleep = lambda: clock.now >= 8 and late.files.update(store.files)
+    Lease(late, driver, clock).check()
+    assert clock.now == 8
+
+
+@pytest.mark.parametrize("has_old_copy", [False, True])
+def test_a_worker_with_another_folder_at_that_path_is_told_so(store, clock, has_old_copy):
+    claim_elsewhere(store).release()
+    own_disk = MemoryStore(store.files if has_old_copy else {})
+    with pytest.raises(LeaseLostError, match="does not see the driver's storage"):
+        Lease(own_disk, claim_elsewhere(store).driver, clock).check()
+    assert clock.now == ABSENCE_PROVEN_AFTER
+
+
+def test_a_check_costs_one_listing(store):
+    lease = claim_elsewhere(store)
+    store.requests.clear()
+    lease.check()
+    assert store.requests == {"list": 1}
 
 
 def test_an_epoch_that_readers_could_not_see_is_never_claimed(clock):

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 BEATS_PER_TIMEOUT = 5
 LONGEST_TIMEOUT = 3600.0
+#: Seconds for which neither a listing nor a read shows a claim, before it counts as gone.
+ABSENCE_PROVEN_AFTER = 10.0
 _CLAIM = re.compile(r"(\d{6,12})(?:-([0-9a-f]{16}))?", re.ASCII)
 _RELEASED = b"released"
 
@@ -36,6 +38,14 @@ def _get_or_empty(store: Store, path: str) -> bytes:
         return store.get(path)
     except FileNotFoundError:
         return b""
+
+
+def _exists(store: Store, path: str) -> bool:
+    try:
+        store.get(path)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -124,20 +134,37 @@ class Lease:
         return cls(store, driver, clock)
 
     def check(self) -> None:
-        """Raises unless this claim is the newest. Call it after deciding, and before acting."""
-        claims = list_claims(self.store)
-        if claims and claims[-1] > self.driver:
-            successor = Claim.read(self.store, claims[-1]).describe(self._clock.wall())
+        """Raises unless this claim is the newest. Call it after deciding, and before acting.
+
+        A listing that lacks this claim proves nothing either way, so it is asked for again.
+        """
+        deadline = self._clock.monotonic() + ABSENCE_PROVEN_AFTER
+        newest = self._newest_listed()
+        while not (newest := newest or self._newest_listed() or self._newest_read()):
+            if self._clock.monotonic() >= deadline:
+                raise LeaseLostError(
+                    f"This run's claim is not at {self.store.label}. Either the experiment was "
+                    "moved or deleted while it ran, or this machine does not see the driver's "
+                    "storage: `storage_path` must be a bucket, or a mount that all nodes share."
+                )
+            self._clock.sleep(1)
+        if newest > self.driver:
+            successor = Claim.read(self.store, newest).describe(self._clock.wall())
             raise LeaseLostError(
                 f"The experiment at {self.store.label} has been taken over by {successor}. "
                 "This driver stops; follow the run there."
             )
-        if self.driver not in claims:
-            raise LeaseLostError(
-                f"This run's claim is not at {self.store.label}. Either the experiment was moved "
-                "or deleted while it ran, or this machine does not see the driver's storage: "
-                "`storage_path` must be a bucket, or a mount that all nodes share."
-            )
+
+    def _newest_listed(self) -> Driver | None:
+        return max((each for each in list_claims(self.store) if each >= self.driver), default=None)
+
+    def _newest_read(self) -> Driver | None:
+        """For a mount whose listings lag: whoever overtakes this claim passes one of two gates."""
+        if not _exists(self.store, f"{CLAIMS}/{self.driver}"):
+            return None
+        if _exists(self.store, f"{CLAIMS}/{self.driver.epoch + 1:06d}"):
+            return Driver(self.driver.epoch + 1, "")
+        return max(self.driver, Claim.read(self.store, Driver(self.driver.epoch, "")).driver)
 
     def beat(self) -> None:
         self.check()
