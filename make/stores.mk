@@ -30,7 +30,7 @@ $(TOOLS)/azurite/node_modules/.bin/azurite-blob:
 	npm install --silent --prefix $(TOOLS)/azurite azurite
 
 $(TOOLS)/cloud-clients/.ready: | env
-	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) adlfs gcp-storage-emulator
+	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) adlfs gcsfs gcp-storage-emulator
 	touch $@
 
 $(TOOLS)/windows-python/python.exe:

@@ -12,7 +12,7 @@ from tests.support.s3 import TOOLS, free_port, serving
 
 AZURE_ACCOUNT = "tests"
 AZURE_KEY = base64.b64encode(b"a key for the emulator alone").decode()
-_CLOUD_CLIENTS = TOOLS / "cloud-clients"
+CLOUD_CLIENTS = TOOLS / "cloud-clients"
 
 
 def tool(path):
@@ -27,35 +27,26 @@ def system_program(name, packages):
     return program
 
 
-def import_adlfs():
-    tool("cloud-clients/adlfs")
-    if str(_CLOUD_CLIENTS) not in sys.path:
-        sys.path.append(str(_CLOUD_CLIENTS))
-    import adlfs
-
-    return adlfs
-
-
 @contextmanager
 def azurite():
-    """Yields its address."""
+    """Yields its port."""
     port = free_port()
     command = [tool("azurite/node_modules/.bin/azurite-blob"), "--inMemoryPersistence", "--silent"]
     command += ["--disableTelemetry", "--skipApiVersionCheck"]
     command += ["--blobHost", "127.0.0.1", "--blobPort", str(port)]
     with serving(command, port, {"AZURITE_ACCOUNTS": f"{AZURE_ACCOUNT}:{AZURE_KEY}"}):
-        yield f"127.0.0.1:{port}"
+        yield port
 
 
 @contextmanager
 def gcs_emulator(bucket):
-    """Yields its address."""
+    """Yields its port."""
     tool("cloud-clients/gcp_storage_emulator")
     port = free_port()
     command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--in-memory", "--quiet"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--default-bucket", bucket]
-    with serving(command, port, {"PYTHONPATH": str(_CLOUD_CLIENTS)}):
-        yield f"127.0.0.1:{port}"
+    with serving(command, port, {"PYTHONPATH": str(CLOUD_CLIENTS)}):
+        yield port
 
 
 @contextmanager

@@ -1,69 +1,103 @@
 import base64
+import pickle
 import secrets
 import traceback
 
-import pyarrow.fs
 import pytest
 
-from tests.stores.components import AZURE_ACCOUNT, AZURE_KEY, azurite, import_adlfs
-from tests.support.conformance import StoreConformance
+from tests.stores import clients
+from tests.stores.components import AZURE_KEY, azurite
+from tests.support import refusals
+from tests.support.conformance import StoreConformance, race_for_the_lease
+from tests.support.fault_conformance import FaultConformance
+from tests.support.pickles import pickled_without_keys
+from tests.support.proxy import Proxy
 from tune_durable.errors import StorageError
 from tune_durable.storage.location import locate
 
 
 @pytest.fixture(scope="module")
-def address():
-    with azurite() as address:
-        yield address
+def port():
+    with azurite() as port:
+        yield port
 
 
-def through_pyarrow(address, key=AZURE_KEY):
-    return pyarrow.fs.AzureFileSystem(
-        AZURE_ACCOUNT,
-        account_key=key,
-        blob_storage_authority=address,
-        dfs_storage_authority=address,
-        blob_storage_scheme="http",
-        dfs_storage_scheme="http",
-    )
-
-
-def through_adlfs(address, key=AZURE_KEY):
-    return import_adlfs().AzureBlobFileSystem(
-        connection_string=f"DefaultEndpointsProtocol=http;AccountName={AZURE_ACCOUNT};"
-        f"AccountKey={key};BlobEndpoint=http://{address}/{AZURE_ACCOUNT};"
-    )
-
-
-@pytest.fixture(params=[through_pyarrow, through_adlfs])
+@pytest.fixture(params=[clients.pyarrow_azure, clients.adlfs])
 def connect(request):
     return request.param
 
 
 @pytest.fixture
-def container(address):
+def container(port):
     name = f"container-{secrets.token_hex(4)}"
-    through_pyarrow(address).create_dir(name)
+    clients.pyarrow_azure(port).create_dir(name)
     return name
+
+
+@pytest.fixture
+def place(connect, container):
+    return lambda port: locate(f"{container}/some root", connect(port))
 
 
 class TestAzurite(StoreConformance):
     @pytest.fixture
-    def parent(self, address, connect, container):
-        return locate(f"{container}/some root", connect(address))
+    def parent(self, place, port):
+        return place(port)
 
 
-def test_a_wrong_key_fails_without_a_retry_and_is_not_shown(address, connect, container):
+class TestAzuriteFaults(FaultConformance):
+    dialect = refusals.AZURE
+
+
+def test_a_wrong_key_fails_without_a_retry_and_is_not_shown(port, connect, container):
     wrong = base64.b64encode(b"a wrong key that must not be shown").decode()
-    store = locate(f"{container}/exp", connect(address, wrong)).open()
+    store = locate(f"{container}/exp", connect(port, wrong)).open()
     with pytest.raises(StorageError, match="Check the credentials") as failure:
         store.put("file", b"x")
     assert wrong not in "".join(traceback.format_exception(failure.value))
     assert store.meter.read().retries == 0
 
 
-def test_a_missing_container_fails_without_a_retry(address, connect):
-    store = locate("no-container-here/exp", connect(address)).open()
+def test_a_missing_container_fails_without_a_retry(port, connect):
+    store = locate("no-container-here/exp", connect(port)).open()
     with pytest.raises(StorageError, match="The bucket does not exist"):
         store.put("file", b"x")
     assert store.meter.read().retries == 0
+
+
+def test_through_adlfs_exactly_one_of_many_newcomers_gets_the_lease(port, container):
+    stores = [locate(f"{container}/exp", clients.adlfs(port)).open() for _ in range(8)]
+    for epoch in range(1, 6):
+        (winner,) = race_for_the_lease(stores)
+        assert winner.driver.epoch == epoch
+        winner.release()
+
+
+def test_through_adlfs_a_small_file_takes_one_request_each_way(port, container):
+    with Proxy(port) as proxy:
+        store = locate(f"{container}/exp", clients.adlfs(proxy.port)).open()
+        store.put("a/file", b"x")
+        assert store.get("a/file") == b"x"
+    assert [line.split()[0] for line in proxy.requests] == ["PUT", "GET"]
+
+
+def test_adlfs_does_not_pause_for_as_long_as_a_lease_lasts(port, container, monkeypatch):
+    pauses, answers = [], [refusals.AZURE[refusals.THROTTLED]] * 3
+
+    async def note(transport, seconds):
+        pauses.append(seconds)
+
+    with Proxy(port) as proxy:
+        store = locate(f"{container}/exp", clients.adlfs(proxy.port)).open()
+        monkeypatch.setattr("azure.core.pipeline.transport.AioHttpTransport.sleep", note)
+        proxy.answer = lambda _: answers and answers.pop()
+        store.put("beat", b"x")
+    assert len(pauses) == 3
+    assert sum(pauses) < 5
+
+
+def test_a_stored_filesystem_holds_no_key_and_loads(port, connect):
+    stored = pickled_without_keys(connect(port))
+    assert AZURE_KEY.encode() not in stored
+    assert f"127.0.0.1:{port}".encode() in stored
+    assert type(pickle.loads(stored)) is type(connect(port))

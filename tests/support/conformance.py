@@ -52,6 +52,14 @@ class StoreConformance:
             with pytest.raises(FileNotFoundError, match=path):
                 store.download(path, tmp_path / "target")
 
+    def test_a_range_is_short_at_and_past_the_end_of_its_file(self, store):
+        store.put("a/file", b"0123456789")
+        ranges = [(0, 3), (4, 2), (8, 5), (10, 1), (20, 1)]
+        found = [store.get_range("a/file", *each) for each in ranges]
+        assert found == [b"012", b"45", b"89", b"", b""]
+        with pytest.raises(FileNotFoundError, match="a/absent"):
+            store.get_range("a/absent", 0, 1)
+
     def test_a_missing_folder_lists_as_empty(self, store):
         assert not store.list()
         assert not store.list("absent", recursive=True)

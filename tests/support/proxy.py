@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import re
 import threading
+from http import HTTPStatus
 
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _CHUNKED = re.compile(rb"\r\ntransfer-encoding: *chunked", re.IGNORECASE)
+_EXPECTS = re.compile(rb"\r\nexpect: *100-continue", re.IGNORECASE)
 _PIECE = 1 << 20
 
 
@@ -15,6 +17,8 @@ class Proxy:
         self.latency = latency
         #: While this returns true for a request's first line, its connection is dropped.
         self.refuse = lambda request_line: False
+        #: Given a request's first line, it may return (status, headers, body) to answer with.
+        self.answer = lambda request_line: None
         self.requests = []
         self.bytes_sent = 0
         self._upstream_port = upstream_port
@@ -25,6 +29,9 @@ class Proxy:
         self.port = self._server.sockets[0].getsockname()[1]
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
+
+    def heal(self):
+        self.refuse, self.answer = lambda request_line: False, lambda request_line: None
 
     def __enter__(self):
         return self
@@ -43,42 +50,55 @@ class Proxy:
         await asyncio.gather(*others, return_exceptions=True)
 
     async def _serve(self, client, to_client):
-        upstream, to_upstream = await asyncio.open_connection(
-            "127.0.0.1", self._upstream_port, limit=_PIECE
-        )
-        replies = asyncio.create_task(self._pass_replies(upstream, to_client))
-        try:
+        with contextlib.ExitStack() as connection:
+            connection.callback(to_client.close)
+            to_upstream = None
+
+            # Not before it is needed: an idle connection would block a server with one thread.
+            async def upstream():
+                nonlocal to_upstream
+                if not to_upstream:
+                    replies, to_upstream = await asyncio.open_connection(
+                        "127.0.0.1", self._upstream_port, limit=_PIECE
+                    )
+                    connection.callback(to_upstream.close)
+                    passing = asyncio.create_task(self._pass_replies(replies, to_client))
+                    connection.callback(passing.cancel)
+                return to_upstream
+
             with contextlib.suppress(
                 asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError
             ):
-                while await self._pass_request(client, to_upstream):
+                while await self._pass_request(client, to_client, upstream):
                     pass
-        finally:
-            replies.cancel()
-            to_upstream.close()
-            to_client.close()
 
-    async def _pass_request(self, client, to_upstream):
+    async def _pass_request(self, client, to_client, upstream):
         head = await client.readuntil(b"\r\n\r\n")
         line = head[: head.index(b"\r\n")].decode()
         if self.refuse(line):
             return False
         self.requests.append(line)
         await asyncio.sleep(self.latency)
-        await self._send(to_upstream, head)
-        if _CHUNKED.search(head):
-            while size := int((chunk := await client.readline()).split(b";")[0] or b"0", 16):
-                await self._send(to_upstream, chunk + await client.readexactly(size + 2))
-            while chunk.strip():
-                await self._send(to_upstream, chunk)
-                chunk = await client.readline()
-            await self._send(to_upstream, chunk)
-        elif length := _LENGTH.search(head):
-            left = int(length[1])
-            while left and (piece := await client.read(min(left, _PIECE))):
-                await self._send(to_upstream, piece)
-                left -= len(piece)
+        if answer := self.answer(line):
+            await self._answer(head, client, to_client, *answer)
+            return True
+        await self._send(to_upstream := await upstream(), head)
+        async for piece in _body(head, client):
+            await self._send(to_upstream, piece)
         return True
+
+    @staticmethod
+    async def _answer(head, client, to_client, status, headers, body):
+        if _EXPECTS.search(head):
+            to_client.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        async for _ in _body(head, client):
+            pass
+        if head.startswith(b"HEAD"):  # Only the status and the headers can tell the cause.
+            headers, body = {k: v for k, v in headers.items() if k != "Content-Type"}, b""
+        lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", f"Content-Length: {len(body)}"]
+        lines += [f"{name}: {value}" for name, value in headers.items()]
+        to_client.write("\r\n".join([*lines, "", ""]).encode() + body)
+        await to_client.drain()
 
     async def _send(self, to_upstream, data):
         self.bytes_sent += len(data)
@@ -92,3 +112,19 @@ class Proxy:
                 to_client.write(data)
                 await to_client.drain()
         to_client.close()
+
+
+async def _body(head, client):
+    """The bytes that follow a request's head, in pieces."""
+    if _CHUNKED.search(head):
+        while size := int((chunk := await client.readline()).split(b";")[0] or b"0", 16):
+            yield chunk + await client.readexactly(size + 2)
+        while chunk.strip():
+            yield chunk
+            chunk = await client.readline()
+        yield chunk
+    elif length := _LENGTH.search(head):
+        left = int(length[1])
+        while left and (piece := await client.read(min(left, _PIECE))):
+            yield piece
+            left -= len(piece)

@@ -1,4 +1,3 @@
-import io
 import pickle
 import traceback
 
@@ -7,9 +6,9 @@ import pyarrow.fs
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from tests.support.pickles import pickled_without_keys
 from tests.support.s3 import ACCESS_KEY, REGION, SECRET_KEY, Server
 from tune_durable.errors import OptionError
-from tune_durable.storage import filesystems
 from tune_durable.storage.credentials import holds_credentials, redact
 from tune_durable.storage.location import locate
 
@@ -98,17 +97,6 @@ def test_the_key_of_a_filesystem_is_masked_wherever_it_is_quoted():
     locate("exp", pyarrow.fs.SubTreeFileSystem("b", UNUSED.pyarrow(secrets[2])))
     locate("exp", Keyed("north", secrets[3]))
     assert redact(" ".join(secrets)) == "*** *** *** ***"
-
-
-def pickled_without_keys(filesystem):
-    class Pickler(pickle.Pickler):
-        def reducer_override(self, thing):
-            if isinstance(thing, pyarrow.fs.FileSystem) or filesystems.is_fsspec(thing):
-                return filesystems.keyless(thing)
-            return NotImplemented
-
-    Pickler(stream := io.BytesIO()).dump(filesystem)
-    return stream.getvalue()
 
 
 @pytest.mark.parametrize(

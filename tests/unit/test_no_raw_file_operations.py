@@ -13,13 +13,11 @@ PACKAGE = Path(tune_durable.__file__).parent
 #: These touch no file of an experiment, or none on a local disk.
 ELSEWHERE = [
     *["autoinstall.py", "pytest_plugin.py", "cli/__init__.py", "cli/options.py", "cli/output.py"],
-    *["journal/holder.py", "storage/wrapped.py"],
+    *["journal/holder.py", "storage/wrapped*.py"],
 ]
 NOT_YET_PATIENT = [
     *[
         "commands/destination.py",
-        "commands/doctor.py",
-        "storage/arrow.py",
         "transfer/*mirroring.py",
     ],
     *(

@@ -9,6 +9,7 @@ from tune_durable.commands.probes import Measurements, measure
 from tune_durable.errors import DamagedJournalError, NewerFormatError, NoExperimentError
 from tune_durable.experiment import Experiment
 from tune_durable.figures import Diagnosis, PhaseFigures
+from tune_durable.storage import local_files
 from tune_durable.storage.location import Location
 
 
@@ -43,10 +44,9 @@ def examine(location: Location) -> Report:
 def _leaving_no_new_folder(location: Location) -> Iterator[None]:
     folder = Path(location.path)
     is_local = location.filesystem.type_name == "local"
-    new = [each for each in (folder, *folder.parents) if is_local and not each.exists()]
+    new = [each for each in (folder, *folder.parents) if is_local and not local_files.exists(each)]
     try:
         yield
     finally:
         for each in new:
-            if each.is_dir() and not any(each.iterdir()):
-                each.rmdir()
+            local_files.remove_folder_if_empty(each)

@@ -16,6 +16,9 @@ _SECRET_PARAMETER = re.compile(
 # Shorter values are test stand-ins such as "test", and masking those would garble messages.
 _SHORTEST_MASKED = 8
 
+# What gcsfs takes as `token` to say where its credentials come from.
+_WAYS_TO_SIGN_IN = ("anon", "browser", "cache", "cloud", "google_default")
+
 _known_secrets: set[str] = set()
 
 
@@ -23,7 +26,9 @@ def without_secrets(options: Mapping[str, Any]) -> dict[str, Any]:
     """A filesystem's options less those that may be credentials, which `redact` then knows."""
     kept: dict[str, Any] = {}
     for name, value in options.items():
-        if _SECRET_OPTION.search(str(name)):
+        if name == "token" and value in _WAYS_TO_SIGN_IN:
+            kept[name] = value
+        elif _SECRET_OPTION.search(str(name)):
             if isinstance(value, str) and len(value) >= _SHORTEST_MASKED:
                 _known_secrets.add(value)
         elif isinstance(value, Mapping):

@@ -1,8 +1,18 @@
-"""The one place that decides whether a storage error will pass."""
+"""The one place that decides whether a storage error will pass.
+
+Each client hands on the store's answer in its own way:
+
+    pyarrow    an OSError or Arrow error, with the status and the store's code in its text
+    botocore   a ClientError that holds the response; s3fs makes that the cause of an OSError
+    gcsfs      an HttpError with `code`, but for 403 an OSError that begins with "Forbidden"
+    adlfs      Azure's own errors, with `status_code`, at times as the cause of a RuntimeError
+    HDFS       an errno alone, which libhdfs picks by the class of the Java exception
+"""
 
 import enum
 import errno
 import re
+from collections.abc import Iterator
 
 
 class Fault(enum.Enum):
@@ -22,47 +32,73 @@ _FORBIDDEN = {errno.EACCES, errno.EPERM, errno.EROFS}
 _PERMANENT = {errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP}
 _BAD_NAME = {errno.EINVAL, errno.EILSEQ}
 
-# Clients of object stores give their cause as text alone. The first match wins.
-_BY_TEXT = [
+_BUSY = {408, 429, *range(500, 600)} - {501, 507}
+_BY_STATUS = {
+    401: Fault.EXPIRED,
+    **dict.fromkeys([403, 407], Fault.DENIED),
+    **dict.fromkeys([301, 400, 405, 411, 413, 414, 501], Fault.PERMANENT),
+    416: Fault.PASSING,  # The file has shrunk between two ranges.
+    507: Fault.FULL,
+}
+_STATUS_IN_TEXT = re.compile(r"(?:status |occurred \(|Azure Error: \[\w*\] )(\d{3})\b")
+# Google's C++ client turns each status into one of gRPC's codes.
+_GOOGLE_CODE = re.compile(r"google::cloud::Status\((\w+)")
+_STATUS_OF_GOOGLE_CODE = {
+    "INVALID_ARGUMENT": 400,
+    "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
+    "UNIMPLEMENTED": 501,
+    **dict.fromkeys(["RESOURCE_EXHAUSTED", "UNAVAILABLE", "DEADLINE_EXCEEDED", "INTERNAL"], 503),
+    **dict.fromkeys(["ABORTED", "CANCELLED", "DATA_LOSS", "UNKNOWN"], 503),
+}
+
+# The stores' codes and the clients' classes say more than a status does. The first match wins.
+_BY_WORDS = [
     (re.compile(pattern, re.IGNORECASE), fault)
     for pattern, fault in [
-        (r"NO_?SUCH_?BUCKET|(bucket|container) does not exist|ContainerNotFound", Fault.NO_BUCKET),
-        (r"ExpiredToken|token has expired|TokenRefreshRequired|REQUEST_?EXPIRED", Fault.EXPIRED),
-        (r"StorageFull|QuotaExceeded|quota exceeded|No space left|status 507", Fault.FULL),
+        (
+            r"NO_?SUCH_?BUCKET|(bucket|container) does not exist|ContainerNotFound"
+            r"|No such container",
+            Fault.NO_BUCKET,
+        ),
+        (
+            r"ExpiredToken|token (has|is) expired|TokenRefreshRequired|REQUEST_?EXPIRED"
+            r"|specified time frame|Signed expiry time|RefreshError|still expired"
+            r"|(Credential|Token)RetrievalError|UnauthorizedSSOToken"
+            # S3 answers an expired token with 400, and an answer to HEAD has no body to say so.
+            r"|400\) (during|when calling the) HeadObject",
+            Fault.EXPIRED,
+        ),
+        (r"StorageFull|QuotaExceeded|quota exceeded|No space left", Fault.FULL),
         (
             r"ACCESS[_ ]?DENIED|INVALID_?ACCESS_?KEY|SIGNATURE_?DOES_?NOT_?MATCH|InvalidToken"
             r"|Unable to locate credentials|Authentication ?Failed|Authorization\w*Failure"
-            r"|UNAUTHENTICATED|PERMISSION_DENIED|status 40[13]|\(40[13]\)",
+            r"|Anonymous caller|NoAuthenticationInformation|DefaultCredentialsError"
+            r"|CredentialUnavailable|Failed to (get|retrieve a) token|AzureSigningError",
             Fault.DENIED,
         ),
         (
             r"SLOW_?DOWN|THROTTL|SERVICE_?UNAVAILABLE|INTERNAL_?(ERROR|FAILURE)|NETWORK_CONNECTION"
-            r"|REQUEST_?TIMEOUT|ConditionalRequestConflict|OperationAborted|ServerNotInitialized"
-            r"|(status |\()(5\d\d|429|408)\b",
+            r"|REQUEST_?TIME_?(OUT|TOO_?SKEWED)|ConditionalRequestConflict|OperationAborted"
+            r"|ServerNotInitialized|BadDigest|IncompleteBody|Md5Mismatch|ChecksumError"
+            # Azure: the blob was replaced between two ranges, or two writers' blocks mixed.
+            r"|ConditionNotMet|InvalidBlockList",
             Fault.PASSING,
         ),
         (
             r"InvalidBucketName|KeyTooLong|InvalidObjectName|EntityTooLarge|PermanentRedirect"
-            r"|AuthorizationHeaderMalformed|InvalidArgument|InvalidRequest|NotImplemented"
-            r"|status (301|400|405)",
+            r"|AuthorizationHeaderMalformed|InvalidArgument|InvalidRequest|NOT_?IMPLEMENTED",
             Fault.PERMANENT,
         ),
     ]
 ]
-# An experiment may well be called "throttle_sweep", so quoted names must not decide.
-_NAMES = re.compile(r"\b(?:key|bucket|path|file|object|blob|directory) '[^']*'|\w+://\S+", re.I)
+# An experiment may well be called "throttle_sweep", so quoted names and paths must not decide.
+_NAMES = re.compile(r"(?<!\w)'[^']*'|(?<!\S)\S*/\S*")
 _NETWORK_CLASS = re.compile(
-    r"Connect|Timeout|HTTPClientError|Incomplete|ResponseStreaming|ClientPayload|Service(Req|Resp)"
+    r"Connect|Timeout|HTTPClientError|Incomplete|ResponseStreaming|ClientPayload|TransportError"
+    r"|Service(Req|Resp)"
 )
-
-
-def _classify_text(error: BaseException) -> Fault | None:
-    text = _NAMES.sub("", f"{error} {error.__cause__ or ''}")
-    # botocore words only the store's own code, and look-alikes invent theirs.
-    for each in error, error.__cause__:
-        if isinstance(response := getattr(each, "response", None), dict):
-            text += f" status {response.get('ResponseMetadata', {}).get('HTTPStatusCode')}"
-    return next((fault for pattern, fault in _BY_TEXT if pattern.search(text)), None)
+_LONGEST_CHAIN = 5
 
 
 def classify(error: BaseException) -> Fault:
@@ -71,22 +107,56 @@ def classify(error: BaseException) -> Fault:
         return Fault.FULL
     if code in _PERMANENT:
         return Fault.PERMANENT
-    # An error of the operating system quotes a file name, which could match any pattern.
-    is_local = bool(code and getattr(error, "filename", None))
-    if is_local and code in _BAD_NAME:
-        return Fault.PERMANENT
-    by_text = None if is_local else _classify_text(error)
+    chain = list(_causes(error))
+    words = _NAMES.sub("", " ".join(map(_words, chain)))
+    by_words = next((fault for pattern, fault in _BY_WORDS if pattern.search(words)), None)
     if isinstance(error, FileNotFoundError):  # Its text is often just the name.
-        return Fault.NO_BUCKET if by_text is Fault.NO_BUCKET else Fault.PERMANENT
-    if by_text:
-        return by_text
+        return Fault.NO_BUCKET if by_words is Fault.NO_BUCKET else Fault.PERMANENT
+    status = next(filter(None, map(_status, chain)), None) or _status_in(words)
+    # A NameNode that has just restarted is read-only until it has heard from its data nodes.
+    if status in _BUSY or (code == errno.EROFS and "HDFS" in words):
+        return Fault.PASSING
+    if fault := by_words or _BY_STATUS.get(status):
+        return fault
+    if code in _BAD_NAME and (getattr(error, "filename", None) or "HDFS" in words):
+        return Fault.PERMANENT
     if code in _FORBIDDEN:
         return Fault.FORBIDDEN
     if isinstance(error, PermissionError):
         return Fault.DENIED
     # An I/O error that we cannot place is waited out: giving up wrongly costs more than waiting.
-    if isinstance(error, OSError) or any(
-        _NETWORK_CLASS.search(kind.__name__) for kind in type(error).__mro__
-    ):
-        return Fault.PASSING
-    return Fault.PERMANENT
+    return Fault.PASSING if any(map(_is_of_io, chain)) else Fault.PERMANENT
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_LONGEST_CHAIN):
+        if error is not None:
+            yield error
+            error = error.__cause__
+
+
+def _words(error: BaseException) -> str:
+    """Its class and its text, less the file name that the operating system adds."""
+    named = isinstance(error, OSError) and error.filename
+    return f"{type(error).__name__} {getattr(error, 'strerror', '') if named else error}"
+
+
+def _status(error: BaseException) -> int | None:
+    if isinstance(response := getattr(error, "response", None), dict):
+        return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode") or 0)
+    if isinstance(error, OSError) and str(error).startswith("Forbidden: "):
+        return 403
+    # Google's errors have `code`, Azure's `status_code`, and those of aiohttp `status`.
+    found = (getattr(error, name, None) for name in ("status_code", "status", "code"))
+    return next((status for status in found if isinstance(status, int)), None)
+
+
+def _status_in(words: str) -> int:
+    if match := _GOOGLE_CODE.search(words):
+        return _STATUS_OF_GOOGLE_CODE.get(match[1], 0)
+    return int(match[1]) if (match := _STATUS_IN_TEXT.search(words)) else 0
+
+
+def _is_of_io(error: BaseException) -> bool:
+    kinds = type(error).__mro__
+    return OSError in kinds or any(_NETWORK_CLASS.search(kind.__name__) for kind in kinds)

@@ -1,12 +1,15 @@
 """Looking inside pyarrow and fsspec filesystems, and deriving others from them."""
 
+import enum
 import functools
 import inspect
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import pyarrow.fs
 
+from tune_durable.storage.base import BULK_SILENCE
 from tune_durable.storage.credentials import without_secrets
 
 Recipe = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -56,20 +59,33 @@ def remember_secrets(filesystem: pyarrow.fs.FileSystem) -> None:
         keyless(fsspec_inside(filesystem) or filesystem)
 
 
-def private_copy(
-    filesystem: pyarrow.fs.FileSystem, streaming: bool = False
-) -> pyarrow.fs.FileSystem:
+class Use(enum.Enum):
+    QUICK = enum.auto()
+    #: A write that is too large to time out as soon as others do.
+    BULK = enum.auto()
+    #: One file in many parts.
+    STREAMING = enum.auto()
+
+
+def private_copy(filesystem: pyarrow.fs.FileSystem, use: Use = Use.QUICK) -> pyarrow.fs.FileSystem:
     """An equivalent that takes one request for a small write, and leaves retries to us."""
+    if filesystem.type_name == "gcs":
+        rebuild, (options,) = filesystem.__reduce__()
+        # Left alone it retries for 15 minutes, in which nobody would hear of an outage.
+        limit = options["retry_time_limit"] or timedelta(seconds=CONNECT_TIMEOUT)
+        return rebuild({**options, "retry_time_limit": limit})
     if filesystem.type_name != "s3":
         return filesystem
     options = native_options(filesystem)
     # Background writes speed up the parts of one large file, but queue for Arrow's eight threads.
-    options["background_writes"] = streaming
+    options["background_writes"] = use is Use.STREAMING
     if "allow_delayed_open" in options:
         options["allow_delayed_open"] = True
     for name, seconds in ("connect_timeout", CONNECT_TIMEOUT), ("request_timeout", SILENCE_TIMEOUT):
         if (options.get(name) or 0) <= 0:
             options[name] = seconds
+    if use is not Use.QUICK:
+        options["request_timeout"] = max(options["request_timeout"], BULK_SILENCE)
     options["retry_strategy"] = pyarrow.fs.AwsStandardS3RetryStrategy(max_attempts=1)
     return pyarrow.fs.S3FileSystem(**options)
 
@@ -78,7 +94,14 @@ def keyless(filesystem: Any) -> Recipe:
     """How to pickle a filesystem so that it loads with its reader's own credentials."""
     kind: Any = type(filesystem)
     if is_fsspec(filesystem):
-        return functools.partial(kind, **without_secrets(fsspec_options(filesystem))), ()
+        options = without_secrets(fsspec_options(filesystem))
+        if client := getattr(filesystem, "service_client", None):
+            # adlfs does not load without an account, which only a connection string may name.
+            options.setdefault("account_name", client.account_name)
+            options.setdefault("account_host", client.primary_hostname)
+        if "abfs" in filesystem.protocol:  # Without its secret, this fails the constructor.
+            options.pop("client_id", None)
+        return functools.partial(kind, **options), ()
     if wrapped := fsspec_inside(filesystem):
         return pyarrow.fs.PyFileSystem, (pyarrow.fs.FSSpecHandler(wrapped),)
     if filesystem.type_name == "local":

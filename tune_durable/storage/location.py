@@ -15,14 +15,19 @@ from tune_durable.storage import filesystems
 from tune_durable.storage.arrow import ArrowStore
 from tune_durable.storage.base import Store
 from tune_durable.storage.credentials import redact, without_user_info
+from tune_durable.storage.gcs import GcsStore
+from tune_durable.storage.hdfs import HdfsStore
 from tune_durable.storage.local import LocalStore
 from tune_durable.storage.retry import RetryingStore
 from tune_durable.storage.s3 import S3Store
 from tune_durable.storage.s3_clients import BotocoreClient, S3fsClient, can_derive_client
 from tune_durable.storage.wrapped import FsspecStore
+from tune_durable.storage.wrapped_clouds import AdlfsStore, GcsfsStore
 
 Place = str | os.PathLike[str]
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
+_NATIVE_STORES = {"gcs": GcsStore, "hdfs": HdfsStore}
+_WRAPPED_STORES = {"gs": GcsfsStore, "gcs": GcsfsStore, "abfs": AdlfsStore, "az": AdlfsStore}
 
 
 @dataclass(frozen=True)
@@ -111,7 +116,10 @@ def _back_end(filesystem: pyarrow.fs.FileSystem, path: str) -> Store:
         return S3Store(lambda: S3fsClient(wrapped), path)
     if wrapped and type(wrapped).__module__ == "fsspec.implementations.local":
         return LocalStore(path)
-    kind = FsspecStore if wrapped else ArrowStore
+    if wrapped:
+        kind: type[ArrowStore] = _WRAPPED_STORES.get(protocols[0], FsspecStore)
+    else:
+        kind = _NATIVE_STORES.get(protocols[0], ArrowStore)
     general = kind(filesystem, path, f"{protocols[0]}://{path.lstrip('/')}")
     if filesystem.type_name == "s3":
         options = filesystems.native_options(filesystem)

@@ -9,14 +9,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from tune_durable.storage.arrow import ArrowStore
-from tune_durable.storage.base import Entry, join
-from tune_durable.storage.filesystems import fsspec_inside, protocols
+from tune_durable.storage.base import CHUNK_BYTES, Entry, join
+from tune_durable.storage.filesystems import fsspec_inside
+from tune_durable.storage.streams import Cursor, Version
 from tune_durable.threads import parallel_map
 
 _VERSION_FIELDS = ("mtime", "etag", "ETag", "generation", "last_modified", "created")
 
 
 class FsspecStore(ArrowStore):
+    def get_range(self, path: str, start: int, size: int) -> bytes:
+        return self._range(path, start, min(size, self._version(path).size - start))
+
+    def read(self, path: str, cursor: Cursor) -> None:
+        cursor.begin(self._version(path))
+        while piece := self._range(path, cursor.position, min(cursor.left, CHUNK_BYTES)):
+            cursor.take(piece)
+        cursor.begin(self._version(path))  # Each range came from whichever version was there.
+        cursor.finish()
+
     def list(self, folder: str = "", recursive: bool = False) -> Sequence[Entry]:
         entries = level = self._children(folder)
         while recursive and (folders := [entry.path for entry in level if entry.is_folder]):
@@ -31,26 +42,15 @@ class FsspecStore(ArrowStore):
         locations += [self._locate(entry.path) for entry in entries if entry.is_folder]
         for location in sorted(locations, reverse=True):
             with contextlib.suppress(FileNotFoundError):
-                if self._has_folders:
-                    self._wrapped.rmdir(location)
-                elif self._is_azure:
-                    self._wrapped.rm_file(location)
-
-    def make_folder(self, folder: str) -> None:
-        if folder and self._is_azure:  # There `mkdir` does nothing; a marked blob is a folder.
-            self._wrapped.open(
-                self._locate(folder), "wb", metadata={"hdi_isfolder": "true"}
-            ).close()
-        else:
-            super().make_folder(folder)
+                self._remove_empty_folder(location)
 
     @property
     def _wrapped(self) -> Any:
-        return fsspec_inside(self._filesystem)
+        return fsspec_inside(self._given)
 
-    @property
-    def _is_azure(self) -> bool:
-        return "abfs" in protocols(self._filesystem)
+    def _remove_empty_folder(self, location: str) -> None:
+        if self._has_folders:
+            self._wrapped.rmdir(location)
 
     def _children(self, folder: str) -> Sequence[Entry]:
         base = self._locate(folder) if folder else self._root
@@ -62,6 +62,20 @@ class FsspecStore(ArrowStore):
         # fsspec answers with paths in its own normal form, and may list the folder itself.
         itself = self._wrapped._strip_protocol(base).strip("/")
         return [_entry(folder, info) for info in listing if info["name"].strip("/") != itself]
+
+    def _version(self, path: str) -> Version:
+        self._wrapped.invalidate_cache()
+        info = self._wrapped.info(self._locate(path))
+        if info["type"] == "directory":
+            raise FileNotFoundError(path)
+        return Version(info["size"], _tag(info))
+
+    def _range(self, path: str, start: int, size: int) -> bytes:
+        if size <= 0:
+            return b""
+        with self._open_for_reading(path) as file:
+            file.seek(start)
+            return bytes(file.read(size))
 
     def _open_for_reading(self, path: str) -> Any:
         self._wrapped.invalidate_cache()
@@ -76,5 +90,8 @@ def _entry(folder: str, info: dict[str, Any]) -> Entry:
     path = join(folder, info["name"].rstrip("/").rpartition("/")[2])
     if info["type"] == "directory":
         return Entry(path, is_folder=True)
-    version = [str(info[name]) for name in _VERSION_FIELDS if info.get(name)]
-    return Entry(path, info["size"] or 0, stamp=hash(tuple(version)) if version else 0)
+    return Entry(path, info["size"] or 0, stamp=hash(_tag(info)))
+
+
+def _tag(info: dict[str, Any]) -> str:
+    return " ".join(str(info[name]) for name in _VERSION_FIELDS if info.get(name))
