@@ -10,6 +10,7 @@ from tests.support.conformance import (
     s3_location,
 )
 from tests.support.s3 import SECRET_KEY, Bucket, minio_server
+from tests.support.transfers import TransferPromises
 from tune_durable.errors import StorageError
 from tune_durable.journal.lease import Lease
 from tune_durable.storage.location import locate
@@ -36,6 +37,16 @@ def parent(minio, form):
 
 class TestMinio(StoreConformance):
     pass
+
+
+class TestTransfers(TransferPromises):
+    @pytest.fixture
+    def server(self, minio):
+        return minio
+
+    @pytest.fixture(params=["pyarrow", "s3fs"])
+    def form(self, request):
+        return request.param
 
 
 def requests_to(store):

@@ -27,6 +27,14 @@ BRIEF_PATIENCE = 8.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 # A key that has worked and is now denied may be in the middle of its renewal.
 _RENEWAL_GRACE = 10.0
+_S3_RIGHTS = {
+    "read": ". This takes s3:GetObject, and s3:ListBucket to learn that a file does not exist",
+    "list": ". This takes s3:ListBucket",
+    "write": ". This takes s3:PutObject",
+    "delete": ". This takes s3:DeleteObject",
+    "abort the upload of": ". This takes s3:AbortMultipartUpload",
+    "list unfinished uploads in": ". This takes s3:ListBucketMultipartUploads",
+}
 
 
 @dataclass
@@ -200,6 +208,8 @@ class RetryingStore(Store):
         # Each kind of fault has its own wait: a long outage must not use up a renewal's grace.
         if now - first_seen.setdefault(fault, now) >= patience or now - since >= self.patience:
             kind = StorageFullError if fault is Fault.FULL else StorageError
+            if fault is Fault.DENIED and self.label.startswith("s3://"):
+                problem += _S3_RIGHTS.get(verb, "")
             # The client's own error may quote a signed URL, so it stays out of the traceback.
             raise kind(f"Could not {verb} {self._name(path)}: {problem}. {fault.value}") from None
 

@@ -1,8 +1,12 @@
 """Raw S3 requests, made with the settings and credentials of the user's filesystem."""
 
+import asyncio
 import base64
+import configparser
+import contextlib
 import functools
 import hashlib
+import io
 import logging
 import os
 import ssl
@@ -63,14 +67,25 @@ def note_pyarrow_alone(reason: str) -> None:
 
 def can_derive_client(options: dict[str, Any]) -> bool:
     """Whether botocore is sure to reach the same store, as the same user, as pyarrow does."""
-    endpoint_in_environment = any(name.startswith("AWS_ENDPOINT_URL") for name in os.environ)
     if options["role_arn"]:
         note_pyarrow_alone("it assumes a role")
-    elif endpoint_in_environment and not options["endpoint_override"]:
-        note_pyarrow_alone("it has no endpoint_override although AWS_ENDPOINT_URL is set")
+    elif not options["endpoint_override"] and _endpoint_is_configured():
+        note_pyarrow_alone("it has no endpoint_override, while your AWS settings name an endpoint")
     else:
         return True
     return False
+
+
+def _endpoint_is_configured() -> bool:
+    """Whether pyarrow heeds such a setting depends on the AWS library that it was built with."""
+    config, profile = configparser.RawConfigParser(), os.environ.get("AWS_PROFILE", "default")
+    with contextlib.suppress(configparser.Error, UnicodeError):  # Then botocore names the fault.
+        config.read(os.path.expanduser(os.environ.get("AWS_CONFIG_FILE", "~/.aws/config")))
+    return any(name.startswith("AWS_ENDPOINT_URL") for name in os.environ) or any(
+        config.has_option(section, option)
+        for section in (profile, f"profile {profile}")
+        for option in ("endpoint_url", "services")
+    )
 
 
 class S3Client(ABC):
@@ -188,11 +203,12 @@ class BotocoreClient(S3Client):
         config = botocore.config.Config(
             proxies=_proxies(options), ignore_configured_endpoint_urls=True, **settings
         )
+        region = os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION")
         return self._session.create_client(
             "s3",
             endpoint_url=endpoint,
             use_ssl=options["scheme"] != "http",
-            region_name=options["region"] or os.environ.get("AWS_REGION") or None,
+            region_name=options["region"] or region or None,
             aws_access_key_id=options["access_key"] or None,
             aws_secret_access_key=options["secret_key"] or None,
             aws_session_token=options["session_token"] or None,
@@ -215,7 +231,8 @@ def _system_authorities() -> str | None:
     paths = ssl.get_default_verify_paths()
     if sys.platform != "linux":
         return None
-    return paths.capath if "SSL_CERT_DIR" in os.environ else paths.cafile or paths.capath
+    only_folder_is_set = "SSL_CERT_DIR" in os.environ and "SSL_CERT_FILE" not in os.environ
+    return paths.capath if only_folder_is_set else paths.cafile or paths.capath
 
 
 class S3fsClient(S3Client):
@@ -228,15 +245,45 @@ class S3fsClient(S3Client):
     def pieces(self, body: Any) -> Generator[bytes, None, None]:
         from fsspec.asyn import sync
 
+        async def gather() -> bytes:
+            # Crossing between threads is costly, so it is done for several pieces at once.
+            some: list[bytes] = []
+            try:
+                while sum(map(len, some)) < 4 * PIECE_BYTES and (
+                    more := await body.read(PIECE_BYTES)
+                ):
+                    some.append(more)
+            except Exception:
+                if not some:  # Else the next read raises it again.
+                    raise
+            return b"".join(some)
+
         loop = self._client(None).loop
         try:
-            while piece := sync(loop, body.read, 4 * PIECE_BYTES):
+            while piece := sync(loop, gather):
                 yield piece
         finally:
             loop.call_soon_threadsafe(body.close)
 
     def _call(self, client: Any, operation: str, arguments: dict[str, Any]) -> Any:
-        return client.call_s3(operation, **client.req_kw, **arguments)
+        from fsspec.asyn import sync
+
+        if not arguments.get("Body"):
+            return client.call_s3(operation, **client.req_kw, **arguments)
+        body = io.BytesIO(arguments["Body"])
+
+        async def send_while_it_moves() -> Any:
+            # aiohttp by itself waits for ever on a store that has stopped reading.
+            request = client._call_s3(operation, **client.req_kw, **{**arguments, "Body": body})
+            sending, position = asyncio.ensure_future(request), -1
+            while position != (position := body.tell()):
+                await asyncio.wait([sending], timeout=client.config_kwargs["read_timeout"])
+                if sending.done():
+                    return sending.result()
+            sending.cancel()
+            raise ConnectionError("sending timed out")
+
+        return sync(client.loop, send_while_it_moves)
 
     def _connect(self, silence: float | None) -> Any:
         options = {**self._given.storage_options, "skip_instance_cache": True}

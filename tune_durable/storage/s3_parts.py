@@ -75,15 +75,12 @@ class S3Parts(Parts):
             pages = list(self._pages(prefix))
         except NotEquivalentError:
             return []
-        # MinIO takes a prefix for a whole key, but answers in full to none.
+        # MinIO takes a prefix for a whole key. To none, it answers with the keys of all buckets.
         if prefix and pages[0]["ResponseMetadata"]["HTTPHeaders"].get("server") == "MinIO":
-            pages = list(self._pages(""))
+            keys = {item["Key"] for page in self._pages("") for item in page.get("Uploads", ())}
+            pages = [page for key in keys if key.startswith(prefix) for page in self._pages(key)]
         found = (item for page in pages for item in page.get("Uploads", ()))
-        return [
-            Upload(self._bucket.path(item["Key"]), item["UploadId"])
-            for item in found
-            if item["Key"].startswith(prefix)
-        ]
+        return sorted({Upload(self._bucket.path(item["Key"]), item["UploadId"]) for item in found})
 
     def _pages(self, prefix: str) -> Iterator[dict[str, Any]]:
         after: dict[str, str] = {}
