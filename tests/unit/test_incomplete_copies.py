@@ -96,3 +96,16 @@ def test_a_failed_trial_counts_only_if_it_is_to_go_on(tmp_path):
     shutil.rmtree(tmp_path / lost)
     assert behind(tmp_path) is None
     assert behind(tmp_path, errored=True)
+
+
+def test_a_trainables_own_folder_is_no_newer_checkpoint_and_no_leftover(tmp_path):
+    run = small_search(tmp_path)
+    run.append("train_a/checkpoint_000009/x", b"at home")
+    run.append("train_a/checkpoint_000000/model.pt", b"aside")
+    run.commit()
+    run.store.put("train_a/checkpoint_000009/x", b"at home")
+    run.store.put("train_a/_own_files/checkpoint_000000/model.pt", b"aside")
+    notes = command("verify", tmp_path, "--json").json["notes"]
+    assert [each for each in notes if "checkpoint_" in each["path"]] == []
+    shutil.rmtree(tmp_path / "train_a/checkpoint_000001")
+    assert "is behind" not in command("status", tmp_path).out + command("verify", tmp_path).out

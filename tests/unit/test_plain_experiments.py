@@ -57,3 +57,17 @@ def test_a_refresh_notices_that_it_has_got_a_journal(plain):
     small_search(plain)
     experiment.refresh()
     assert (experiment.is_plain, [each.id for each in experiment.trials]) == (False, list("abc"))
+
+
+@pytest.mark.parametrize("line_end", [b"\r\n", b"\r", b"\n\n"])
+def test_a_log_that_an_editor_has_saved_gives_the_same_rows(plain, line_end):
+    expected = open_experiment(plain).rows()
+    for log in plain.glob("*/result.json"):
+        log.write_bytes(b"\xef\xbb\xbf" + line_end.join(log.read_bytes().splitlines()))
+    assert open_experiment(plain).rows() == expected
+
+
+def test_a_damaged_row_is_named_by_its_line(plain):
+    (log,) = plain.glob("*_00001_*/result.json")
+    log.write_bytes(log.read_bytes() + b"# a note\n")
+    assert "line 4 is not one JSON object" in command("results", plain).error

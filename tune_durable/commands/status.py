@@ -146,7 +146,12 @@ def _notices(store: Store, experiment: Experiment, is_newest: bool) -> Iterator[
     elif is_newest:
         folders = folders_to_list(experiment.trials)
         listings = parallel_map(lambda folder: store.list(folder, recursive=True), folders)
-        behind = copy_behind(experiment.trials, chain.from_iterable(listings), store.label)
+        behind = copy_behind(
+            experiment.trials,
+            chain.from_iterable(listings),
+            store.label,
+            own_files=experiment.moment.file_sizes,
+        )
         # A live driver deletes a checkpoint only after a later commit.
         if behind and require_moment(store).head == experiment.moment.head:
             yield str(behind)

@@ -23,6 +23,7 @@ from tune_durable.journal.names import JOURNAL, SEGMENT, ObjectName
 from tune_durable.storage.base import Entry, Store
 from tune_durable.threads import parallel_map
 from tune_durable.transfer.checkpoint_remains import unfinished_uploads
+from tune_durable.transfer.namesakes import safe_path
 
 _MOST_ATTEMPTS = 20
 #: Only a run that a Tuner started has this record, and a `tuner.pkl`; `tune.run` has neither.
@@ -84,7 +85,11 @@ def _needed(moment: Moment) -> set[str]:
 
 
 def _known(moment: Moment) -> set[str]:
-    return {*_needed(moment), *moment.under(records.RELEASED), *moment.under(GARBAGE)}
+    # A trainable's own files may lie in a folder that is named like a checkpoint.
+    own = (
+        match["folder"] for match in map(records.CHECKPOINT_PATH.match, moment.file_sizes) if match
+    )
+    return {*_needed(moment), *moment.under(records.RELEASED), *moment.under(GARBAGE), *own}
 
 
 def _trial_folders(moment: Moment) -> set[str]:
@@ -127,7 +132,9 @@ class _Check:
             lost = [each for each in lost if each.path in needed]
             leftovers = [path for path in leftovers if path not in known]
             if later.head == moment.head and not plain_state:
-                behind = copy_behind(records.read_trials(moment), listing, store.label)
+                behind = copy_behind(
+                    records.read_trials(moment), listing, store.label, own_files=moment.file_sizes
+                )
             finished = finished and later.head == moment.head
             report.damage += [
                 Finding("journal", name.path, problem)
@@ -231,12 +238,13 @@ class _Check:
         self._report.view_files = len(wanted)
 
         def problem_of(path: str) -> str | None:
-            if path not in sizes:
+            place = aside if (aside := safe_path(path)) in sizes else path
+            if place not in sizes:
                 return MISSING
-            if sizes[path] != wanted[path]:
-                return f"it has {sizes[path]} bytes, the journal {wanted[path]}"
+            if sizes[place] != wanted[path]:
+                return f"it has {sizes[place]} bytes, the journal {wanted[path]}"
             try:
-                same = files is None or self._store.get(path) == files[path]
+                same = files is None or self._store.get(place) == files[path]
             except FileNotFoundError:
                 return MISSING
             return None if same else "its content differs from the journal's"

@@ -84,11 +84,11 @@ def _by_checkpoint(folder: str, rows: list[dict[str, Any]]) -> Iterator[tuple[st
 
 def _whole_lines(log: bytes) -> bytes:
     """Plain Ray copies a log while it grows, so its last row may be cut."""
-    last = log.rpartition(b"\n")[2]
+    last = b"".join(log.splitlines(keepends=True)[-1:])
     try:
         json.loads(last)
     except (ValueError, RecursionError):
-        return log.removesuffix(last)
+        return log if last.endswith(b"\n") else log.removesuffix(last)
     return log
 
 

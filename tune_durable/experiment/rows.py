@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tune_durable.errors import DamagedJournalError
 from tune_durable.journal import frame
-from tune_durable.journal.codec import expecting_shape, typed
+from tune_durable.journal.codec import typed
 
 if TYPE_CHECKING:
     import pandas
@@ -16,17 +16,18 @@ Row = dict[str, Any]
 
 
 def parse_rows(path: str, log: bytes) -> list[Row]:
-    try:
-        with expecting_shape():
-            return [typed(_parse(line), dict) for line in log.splitlines() if line.strip()]
-    except DamagedJournalError as error:
-        raise DamagedJournalError(f"A row of {path!r} is damaged: {error}.") from None
-
-
-def _parse(line: bytes) -> Any:
-    if frame.nests_too_deeply(line):
-        raise DamagedJournalError(f"it nests past the limit of {frame.MAX_NESTING} levels")
-    return json.loads(line)
+    rows = []
+    for number, line in enumerate(log.splitlines(), start=1):
+        try:
+            if frame.nests_too_deeply(line):
+                raise ValueError(f"it nests past the limit of {frame.MAX_NESTING} levels")
+            if line.strip():
+                rows.append(typed(json.loads(line), dict))
+        except (ValueError, TypeError) as error:
+            raise DamagedJournalError(
+                f"A row of {path!r} is damaged: line {number} is not one JSON object ({error})."
+            ) from None
+    return rows
 
 
 def flatten(values: Mapping[str, Any]) -> Row:

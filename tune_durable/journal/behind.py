@@ -22,9 +22,17 @@ def folders_to_list(trials: Iterable[TrialRecord]) -> list[str]:
 
 
 def copy_behind(
-    trials: Sequence[TrialRecord], listing: Iterable[Entry], label: str, errored: bool = False
+    trials: Sequence[TrialRecord],
+    listing: Iterable[Entry],
+    label: str,
+    errored: bool = False,
+    own_files: Iterable[str] = (),
 ) -> CopyBehindError | None:
-    """`listing` is recursive. `errored`: failed trials will go on from their checkpoints too."""
+    """`listing` is recursive. `errored`: failed trials will go on from their checkpoints too.
+
+    `own_files` are the paths of the moment's files: a folder that holds one is no checkpoint.
+    """
+    namesakes = {match["folder"] for match in map(CHECKPOINT_PATH.match, own_files) if match}
     known = {each.path: each.files for trial in trials for each in trial.checkpoints}
     known = {trial.latest_checkpoint: None for trial in trials if trial.latest_checkpoint} | known
     highest: dict[str, int] = defaultdict(lambda: -1)
@@ -37,7 +45,7 @@ def copy_behind(
         # A copy that races a deletion can be left with the bare folder.
         if match and not (entry.is_folder and known.get(match["folder"])):
             present.add(match["folder"])
-            if int(match["index"]) > highest[match["trial"]]:
+            if int(match["index"]) > highest[match["trial"]] and match["folder"] not in namesakes:
                 newer[match["trial"]].add(match["folder"])
     cases = [
         f"Trial {trial.id} lacks {trial.latest_checkpoint}, and has the newer {_some(found)}."
