@@ -17,7 +17,6 @@ ELSEWHERE = [
 ]
 NOT_YET_PATIENT = [
     *[
-        "commands/destination.py",
         "transfer/*mirroring.py",
     ],
     *(

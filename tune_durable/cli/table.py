@@ -2,8 +2,10 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
@@ -12,6 +14,11 @@ from tune_durable.cli import output
 
 _GAP = "  "
 _CUT = "..."
+_TEXTS: dict[type, Callable[[Any], str]] = {
+    float: "{:.6g}".format,
+    type(None): lambda _: "-",
+    list: partial(json.dumps, ensure_ascii=False),
+}
 
 
 @dataclass
@@ -27,11 +34,7 @@ def width() -> int:
 
 
 def text_of(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    return "-" if value is None else str(value)
+    return _TEXTS.get(type(value), str)(value)
 
 
 def show(columns: Sequence[Column], indent: str = "") -> list[str]:
@@ -50,12 +53,19 @@ def show(columns: Sequence[Column], indent: str = "") -> list[str]:
 
 
 def _laid_out(column: Column) -> tuple[list[str], int]:
-    cells = [output.escape(text_of(value)) for value in (column.title, *column.values)]
-    are_narrow = all(map(str.isascii, cells))
-    size = min(max(map(len if are_narrow else cell_len, cells)), column.widest)
-    is_numeric = all(each is None or type(each) in (int, float) for each in column.values)
-    if size < column.widest and are_narrow:
-        return [cell.rjust(size) if is_numeric else cell.ljust(size) for cell in cells], size
+    kinds = set(map(type, column.values))
+    is_numeric = kinds <= {int, float, type(None)}
+    to_text = _TEXTS.get(kinds.pop(), str) if len(kinds) == 1 else text_of
+    cells = [column.title, *map(to_text, column.values)]
+    together = "".join(cells)
+    if (
+        together.isascii()
+        and together.isprintable()
+        and (size := max(map(len, cells))) <= column.widest
+    ):
+        return list(map(str.rjust if is_numeric else str.ljust, cells, repeat(size))), size
+    cells = list(map(output.escape, cells))
+    size = min(max(map(cell_len, cells)), column.widest)
     return [_fitted(cell, size, is_numeric) for cell in cells], size
 
 

@@ -90,8 +90,10 @@ class Destination:
     def _remove_temporary_files(self, paths: Iterable[str]) -> None:
         """Those that an interrupted pull left beside `paths`."""
         for parent in {(self.folder / path).parent for path in paths}:
-            for temporary in parent.glob(f"{local_files.TEMPORARY_PREFIX}*"):
-                local_files.remove_file(temporary)
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                for each in local_files.list_folder(parent):
+                    if each.name.startswith(local_files.TEMPORARY_PREFIX):
+                        local_files.remove_file(Path(each))
 
     def _save(self) -> None:
         manifest = {"nested": self._is_nested, "files": self._origins}

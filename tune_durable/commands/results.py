@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tune_durable.commands.masking import masked
+from tune_durable.commands.masking import masked_rows
 from tune_durable.errors import OptionError
 from tune_durable.experiment import Experiment
 from tune_durable.experiment.ranking import STEP, Ranked, varying
@@ -57,6 +57,7 @@ def read_results(
         ranked = [_unranked(trial, metric) for trial in experiment.trials]
     configs = [flatten(each.trial.config) for each in ranked]
     names = varying(configs)
+    shown = masked_rows([{n: each[n] for n in names if n in each} for each in configs[:top]])
     standings = [
         Standing(
             number if wants_order and each.value is not None else None,
@@ -64,9 +65,9 @@ def read_results(
             each.trial.status,
             each.value,
             each.result.get(STEP),
-            {name: masked(config[name]) for name in names if name in config},
+            parameters,
         )
-        for number, (each, config) in enumerate(zip(ranked[:top], configs, strict=False), start=1)
+        for number, (each, parameters) in enumerate(zip(ranked, shown, strict=False), start=1)
     ]
     return Results(experiment.path, metric, mode, by, len(ranked), names, standings)
 
@@ -98,4 +99,4 @@ def _value_column(metric: str) -> str:
 def step_rows(experiment: Experiment, results: Results) -> list[Row]:
     """A flat row for each step of those trials, with the columns of `Experiment.results`."""
     steps = experiment.rows(each.id for each in results.trials)
-    return [masked(flatten(row)) for rows in steps.values() for row in rows]
+    return masked_rows([flatten(row) for rows in steps.values() for row in rows])

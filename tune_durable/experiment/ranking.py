@@ -2,8 +2,9 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from tune_durable.errors import OptionError
 from tune_durable.experiment.rows import Row, flatten
@@ -19,8 +20,7 @@ _BOOKKEEPING = {
 _ABSENT = object()
 
 
-@dataclass(frozen=True)
-class Ranked:
+class Ranked(NamedTuple):
     trial: TrialRecord
     #: None if the trial has no finite value. Such trials come last.
     value: float | None
@@ -37,8 +37,9 @@ def rank(
         best = best_of(rows.get(trial.id, []), lambda row: row, metric, mode) if rows else None
         result = best or trial.last_result
         ranked.append(Ranked(trial, metric_value(result, metric), result))
-    sign = -1 if mode == "max" else 1
-    return sorted(ranked, key=lambda each: (each.value is None, sign * (each.value or 0)))
+    valued = [each for each in ranked if each.value is not None]
+    valued.sort(key=attrgetter("value"), reverse=mode == "max")
+    return valued + [each for each in ranked if each.value is None]
 
 
 def metric_names(results: Iterable[Row]) -> list[str]:
@@ -65,7 +66,7 @@ def check_metric(metric: str, results: Sequence[Row]) -> None:
 
 def varying(configs: Sequence[Row]) -> list[str]:
     """The keys of flat configs whose values are not the same in all."""
-    keys = dict.fromkeys(key for config in configs for key in config)
+    keys = dict.fromkeys(chain.from_iterable(configs))
     return [key for key in keys if _varies(config.get(key, _ABSENT) for config in configs)]
 
 

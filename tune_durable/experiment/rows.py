@@ -1,7 +1,7 @@
 """Result rows, from the bytes of a log to a table."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tune_durable.errors import DamagedJournalError
@@ -30,17 +30,15 @@ def parse_rows(path: str, log: bytes) -> list[Row]:
     return rows
 
 
-def flatten(values: Mapping[str, Any]) -> Row:
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Row:
     """Nested keys are joined by "/", as Tune joins them."""
-    return dict(_leaves(values, ""))
-
-
-def _leaves(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    flat = {}
     for key, value in values.items():
         if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}/")
+            flat.update(flatten(value, f"{prefix}{key}/"))
         else:
-            yield f"{prefix}{key}", value
+            flat[f"{prefix}{key}"] = value
+    return flat
 
 
 def as_frame(rows: list[Row]) -> "pandas.DataFrame":

@@ -30,6 +30,8 @@ RELEASED = "released/"
 #: Opaque state for Tune. Only a resume or an export loads it.
 PICKLE = "pickle/"
 
+# The test for `Real` is slow, so the usual types go first.
+_NUMBERS = (float, int, Real)
 FINISHED_STATUSES = ("TERMINATED", "ERROR")
 #: A checkpoint's folder as Tune names it, or a path inside one.
 CHECKPOINT_PATH = re.compile(r"(?P<folder>(?P<trial>[^/]+)/checkpoint_(?P<index>\d{6,}))(/|\Z)")
@@ -228,7 +230,7 @@ def metric_value(metrics: Mapping[str, Any], metric: str) -> float | None:
     """A finite number, or None."""
     value = reported(metrics, metric)
     try:
-        return float(value) if isinstance(value, Real) and math.isfinite(value) else None
+        return float(value) if isinstance(value, _NUMBERS) and math.isfinite(value) else None
     except OverflowError:
         return None
 
