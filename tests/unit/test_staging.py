@@ -8,7 +8,9 @@ import shutil
 
 import pytest
 
+from tests.support.fakes import MemoryStore
 from tests.support.staged import Staged, files_under
+from tune_durable.errors import StorageError
 from tune_durable.journal.moment import Change, Edit
 from tune_durable.storage import local_files, names
 from tune_durable.storage.local import LocalStore
@@ -39,10 +41,12 @@ def clock_stands_still(monkeypatch):
 @contextlib.contextmanager
 def failing(monkeypatch, chance, rng, *targets):
     """Each (owner, name) raises by that chance, and the error is passed over."""
+    rng, raised = random.Random(rng.random()), []  # The number of calls must not steer the caller.
 
     def unreliable(real):
         def call(*arguments, **options):
             if rng.random() < chance:
+                raised.append(real)
                 raise OSError("injected")
             return real(*arguments, **options)
 
@@ -53,8 +57,8 @@ def failing(monkeypatch, chance, rng, *targets):
             patch.setattr(owner, name, unreliable(getattr(owner, name)))
         try:
             yield
-        except Exception as error:
-            if "injected" not in str(error):
+        except (OSError, StorageError):
+            if not raised:
                 raise
 
 
@@ -226,7 +230,7 @@ def test_no_copy_is_deleted_ahead_of_its_commit(run, monkeypatch):
     batch = run.staging.take(["t"])
     batch.staged_no_longer = run.staging.forget_logs("t")
     run.committer.submit(batch)
-    with failing(monkeypatch, 1, random, (run.store, "put")):
+    with failing(monkeypatch, 1, random.Random(0), (run.store, "put")):
         run.committer.commit_next()
     run.view.publish(everything=True)
     assert ("t/file" in run.stored, list(files_under(run.root))) == (True, ["t/result.json"])
@@ -337,3 +341,14 @@ def test_a_large_log_is_sent_when_it_has_doubled_and_when_its_trial_ends(tmp_pat
     view.publish()
     assert len(store.get("t/result.json")) == size
     assert not list((tmp_path / "copy").iterdir())
+
+
+def test_the_state_file_costs_no_more_than_the_commits_and_is_exact_at_the_end(tmp_path):
+    store, sent, part = MemoryStore(), [], ALWAYS_REFRESHED_BYTES // 4
+    store.put = lambda path, data: sent.append(len(data) // part)
+    view = View(tmp_path, store, lambda: None)
+    for trials in range(1, 101):
+        view.take_state({"state": lambda trials=trials: bytes(trials * part)}, 4 * part)
+        view.publish(periodic=True)
+    view.publish(everything=True)
+    assert sent == [1, 2, 3, 4, 5, 10, 20, 40, 80, 100]

@@ -164,13 +164,14 @@ class Committer:
         view.apply({**edits, **repairs}, self._read_files)
         view.take_as_they_are(batch.bulky)
         view.end_trials(batch.ended_folders)
-        view.render(batch.rendered)
+        committed = [*batch.change.records.values(), *(edit.data for edit in edits.values())]
+        view.take_state(batch.rendered, sum(len(data) for data in committed if data))
         moment = self._writer.moment
         if records.RUN in moment.records and (
             batch.rendered or records.RUN in batch.change.records
         ):
             text = self._summarizer.render(moment)
-            view.render({summary.SUMMARY_FILE: lambda: text}, in_order=False)
+            view.render({summary.SUMMARY_FILE: lambda: text})
 
     def _read_files(self, paths: Collection[str]) -> Mapping[str, bytes]:
         return read_files(self._writer.store, self._writer.moment, paths.__contains__)

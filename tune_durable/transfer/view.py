@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 #: A larger file is sent again only once it has doubled, so bytes sent grow linearly with it.
 ALWAYS_REFRESHED_BYTES = 256 * 1024
+#: The bytes to be committed for each byte of large state files that is sent again.
+_STATE_PRICE = 4
 
 ReadFiles = Callable[[Collection[str]], Mapping[str, bytes]]
 Render = Callable[[], bytes]
@@ -44,6 +46,8 @@ class View:
         self._sent_sizes: dict[str, int] = {}
         self._ended: set[str] = set()
         self._rendered: dict[str, Render] = {}
+        self._state: dict[str, Render] = {}
+        self._state_debt = 0
         self._digests: dict[str, bytes] = {}
         self._warned: set[str] = set()
 
@@ -94,16 +98,28 @@ class View:
         with self._lock:
             self._ended.update(folders)
 
-    def render(self, files: Mapping[str, Render], in_order: bool = True) -> None:
-        """Takes files that the journal does not hold as such. In order, the last is sent last."""
+    def render(self, files: Mapping[str, Render]) -> None:
+        """Takes small files that the journal does not hold as such, for the next `publish`."""
         with self._lock:
-            older = {path: each for path, each in self._rendered.items() if path not in files}
-            self._rendered = {**older, **files} if in_order else {**files, **older}
+            self._rendered.update(files)
+
+    def take_state(self, files: Mapping[str, Render], committed_bytes: int) -> None:
+        """Takes Tune's state files, if any, and the size of a commit. The last is sent last.
+
+        They describe every trial. So once they are large, they are sent again only after commits
+        that outweigh them, or else a search would send the square of its trials.
+        """
+        with self._lock:
+            self._state = _followed_by(self._state, files)
+            self._state_debt -= committed_bytes
 
     def publish(self, periodic: bool = False, everything: bool = False) -> None:
         with self._lock:
             ended, self._ended = self._ended, set()
             rendered, self._rendered = self._rendered, {}
+            state: dict[str, Render] = {}
+            if everything or self._state_debt <= 0:
+                state, self._state = self._state, {}
             deleted = list(self._deleted)
             due = [
                 path
@@ -112,12 +128,13 @@ class View:
             ]
         try:
             parallel_map(self._delete_copy, deleted)  # A new file may need the place.
-            if due or rendered:
-                self._send_all(due, rendered)
+            if due or rendered or state:
+                self._send_all(due, rendered, state)
         except BaseException:
             with self._lock:
                 self._ended |= ended
                 self._rendered = {**rendered, **self._rendered}
+                self._state = _followed_by(state, self._state)
             raise
         with self._lock:
             for path in [path for path in self._held if _folder(path) in ended]:
@@ -153,14 +170,15 @@ class View:
             with self._lock:
                 self._deleted.discard(path)
 
-    def _send_all(self, due: list[str], rendered: Mapping[str, Render]) -> None:
+    def _send_all(self, due: list[str], small: dict[str, Render], state: dict[str, Render]) -> None:
         refusals: list[StorageError] = []
+        rendered, sizes = small | state, {}
 
         def send(path: str) -> None:
             # One file that a viewer holds open must not keep the others back.
             try:
                 if path in rendered:
-                    self._send_rendered(path, rendered[path]())
+                    sizes[path] = self._send_rendered(path, rendered[path]())
                 else:
                     self._send_file(path)
             except StorageError as error:
@@ -171,13 +189,20 @@ class View:
         parallel_map(send, list(rendered)[-1:])
         if refusals:
             raise refusals[0]
+        if state:
+            weight = sum(sizes[path] for path in state)
+            with self._lock:
+                self._state_debt = _STATE_PRICE * weight if weight > ALWAYS_REFRESHED_BYTES else 0
 
-    def _send_rendered(self, path: str, data: bytes) -> None:
+    def _send_rendered(self, path: str, data: bytes) -> int:
+        """Returns the bytes sent."""
         digest = xxhash.xxh3_128_digest(data)
-        if self._digests.get(path) != digest:
-            self._digests.pop(path, None)
-            self._store.put(path, data)
-            self._digests[path] = digest
+        if self._digests.get(path) == digest:
+            return 0
+        self._digests.pop(path, None)
+        self._store.put(path, data)
+        self._digests[path] = digest
+        return len(data)
 
     def _send_file(self, path: str) -> None:
         with self._lock:
@@ -231,6 +256,10 @@ class View:
         if path not in self._warned:
             self._warned.add(path)
             logger.warning("%r %s. %s", path, problem, redact(str(error)))
+
+
+def _followed_by(older: Mapping[str, Render], newer: Mapping[str, Render]) -> dict[str, Render]:
+    return {**{path: each for path, each in older.items() if path not in newer}, **newer}
 
 
 def _is_for_its_name(path: str, error: BaseException) -> bool:
