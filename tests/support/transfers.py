@@ -95,6 +95,8 @@ class TransferPromises:
         assert is_same
         assert trial.store.meter.read().retries >= 4
         assert sum(link.replied) < 1.2 * len(LARGE)
+        is_same = trial.store.get("weights") == LARGE
+        assert is_same
 
     def test_a_download_that_no_longer_moves_gives_up(self, trial, link):
         trial.overwrite("weights", b"x" * 1000)
@@ -133,7 +135,9 @@ class TransferPromises:
     def test_only_what_changed_is_sent_and_the_rest_is_counted_as_saved(self, trial):
         trial.save(weights=LARGE, vocabulary=LARGE[:MIB], step=b"1")
         assert trial.save(weights=CHANGED, vocabulary=LARGE[:MIB], step=b"2") < 8000
-        assert trial.store.meter.read().saved_bytes == 2 * CHUNK_BYTES + MIB
+        figures = trial.store.meter.read()
+        assert figures.saved_bytes == 2 * CHUNK_BYTES + MIB
+        assert figures.largest["checkpoint_1/weights"] == len(LARGE)
         assert check_checkpoint(trial.store, trial.last) == trial.last
 
     def test_bytes_are_found_again_after_a_restore_a_new_name_and_a_shift(self, trial):

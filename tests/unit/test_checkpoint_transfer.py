@@ -1,3 +1,4 @@
+import os
 import pickle
 import random
 
@@ -155,6 +156,24 @@ def test_a_fault_on_the_way_or_an_empty_listing_is_not_taken_for_damage(tmp_path
     saved = upload_checkpoint(write(tmp_path / "source", {"weights": b"abc"}), store, FOLDER)
     download_checkpoint(store, saved, tmp_path / "target")
     assert read(tmp_path / "target") == {"weights": b"abc"}
+
+
+@pytest.mark.parametrize("extra", [-5, 0, 5])
+def test_a_clone_of_the_last_checkpoint_is_mended_into_the_new_one(tmp_path, monkeypatch, extra):
+    def clone(source, target):
+        """As a disk with reflinks would."""
+        cloned.append(os.write(target.fileno(), source.read_bytes()))
+        return True
+
+    old, cloned = random.Random(2).randbytes(CHUNK_BYTES + 100), []
+    new = flipped(old + b"grown", 3_000_000)[: len(old) + extra]
+    store = locate(tmp_path / "store").open()
+    first = upload_checkpoint(write(tmp_path / "source", {"weights": old}), store, "first")
+    store.put("first/weights", flipped(old, 5))
+    monkeypatch.setattr("tune_durable.storage.reflinks._clone", clone)
+    upload_checkpoint(write(tmp_path / "source", {"weights": new}), store, "second", first)
+    is_right = store.get("second/weights") == new
+    assert (is_right, cloned) == (True, [len(old)])
 
 
 def test_the_checksum_is_the_one_that_the_format_defines():

@@ -101,7 +101,7 @@ def test_a_slow_upload_outlasts_the_timeouts_of_small_requests(bucket, form, tmp
         store = s3_location(Bucket(link.server, bucket.name), form).open()
         upload = store.parts.begin("weights")
         for name in "CONNECT_TIMEOUT", "SILENCE_TIMEOUT":
-            monkeypatch.setattr(f"tune_durable.storage.s3_clients.{name}", 0.2 + (form == "s3fs"))
+            monkeypatch.setattr(f"tune_durable.storage.s3_clients.{name}", 0.01)
         store.parts.send(upload, 1, LARGE)
     assert (sum(link.sent), store.meter.read().retries) == (len(LARGE), 0)
 

@@ -20,7 +20,8 @@ from tune_durable.storage.hdfs import HdfsStore
 from tune_durable.storage.local import LocalStore
 from tune_durable.storage.retry import RetryingStore
 from tune_durable.storage.s3 import S3Store
-from tune_durable.storage.s3_clients import BotocoreClient, S3fsClient, can_derive_client
+from tune_durable.storage.s3_clients import BotocoreClient, can_derive_client
+from tune_durable.storage.s3fs_client import S3fsClient
 from tune_durable.storage.wrapped import FsspecStore
 from tune_durable.storage.wrapped_clouds import AdlfsStore, GcsfsStore
 

@@ -9,6 +9,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 from tune_durable.errors import StorageError
 from tune_durable.storage import local_files
@@ -110,7 +111,7 @@ def _send_parts(
     version = None
     try:
         sent = parallel_map(send, range(len(plan)), _PARTS_IN_FLIGHT)
-        version = parts.finish(upload, [tag for tag, _ in sent])
+        version = parts.finish(upload, [tag for tag, _ in sent], plan[-1].end)
     finally:
         if version is None:
             try:
@@ -149,8 +150,9 @@ def fetch_file(
 ) -> Fingerprint:
     """Reads one version of a file into `target`, or only to fingerprint it."""
     for _ in range(_VERSIONS_TRIED):
-        with contextlib.suppress(ReplacedError):
-            return _fetch_version(store, path, target, expected_size, progress)
+        opened = local_files.open_file(target, "wb") if target else contextlib.nullcontext()
+        with contextlib.suppress(ReplacedError), opened as file:
+            return _fetch_version(store, path, file, expected_size, progress)
     raise StorageError(
         f"{join(store.label, path)} keeps being replaced while it is read. "
         "Try again once its writer has finished."
@@ -158,25 +160,22 @@ def fetch_file(
 
 
 def _fetch_version(
-    store: Store, path: str, target: Path | None, expected_size: int, progress: Progress | None
+    store: Store, path: str, file: IO[bytes] | None, expected_size: int, progress: Progress | None
 ) -> Fingerprint:
+    writing = threading.Lock()
+
     def fetch(start: int, end: int | None, version: Version | None) -> tuple[Version, list[Block]]:
-        hasher = BlockHasher()
-        with contextlib.ExitStack() as stack:
-            file = None
-            if target:
-                file = stack.enter_context(local_files.open_file(target, "r+b" if start else "wb"))
-
-            def take(piece: bytes) -> None:
-                if file:
-                    file.seek(cursor.position)  # A write that failed may have moved it.
+        def take(piece: bytes) -> None:
+            if file:
+                with writing:
+                    file.seek(cursor.position)
                     file.write(piece)
-                hasher.update(piece)
-                if progress:
-                    progress(len(piece))
+            hasher.update(piece)
+            if progress:
+                progress(len(piece))
 
-            cursor = Cursor(take, start, end, version)
-            store.read(path, cursor)
+        hasher, cursor = BlockHasher(), Cursor(take, start, end, version)
+        store.read(path, cursor)
         assert cursor.version
         return cursor.version, hasher.blocks()
 

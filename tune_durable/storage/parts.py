@@ -54,8 +54,11 @@ class Parts(ABC):
         """Copies a whole, small file without an `Upload`, and returns the tag of its version."""
 
     @abstractmethod
-    def finish(self, upload: Upload, tags: Sequence[str]) -> str | None:
-        """Returns the tag of the file's version, or None if the store refuses these parts."""
+    def finish(self, upload: Upload, tags: Sequence[str], size: int = 0) -> str | None:
+        """Returns the tag of the file's version, or None if the store refuses these parts.
+
+        `size`, that of the whole file, serves the figures.
+        """
 
     @abstractmethod
     def abort(self, upload: Upload) -> None:

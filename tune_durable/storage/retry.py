@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -10,7 +10,6 @@ from typing import TypeVar
 from tune_durable.clock import SYSTEM_CLOCK, Clock
 from tune_durable.errors import StorageError, StorageFullError, TuneDurableError
 from tune_durable.figures import Meter, PhaseFigures
-from tune_durable.storage import local_files
 from tune_durable.storage.base import BULK_BYTES, Entry, Store, join
 from tune_durable.storage.credentials import redact
 from tune_durable.storage.faults import Fault, classify
@@ -18,7 +17,7 @@ from tune_durable.storage.health import OUTAGE_AFTER
 from tune_durable.storage.health import Health as Health
 from tune_durable.storage.moving import fetch_file, send_file
 from tune_durable.storage.parts import Parts, Source, Upload
-from tune_durable.storage.streams import Cursor
+from tune_durable.storage.streams import Cursor, ReplacedError
 
 Result = TypeVar("Result")
 
@@ -60,6 +59,11 @@ class RetryingStore(Store):
         return replace(self, patience=patience, meter=meter or self.meter)
 
     def get(self, path: str) -> bytes:
+        if self.parts:  # There it costs nothing to be able to go on after a break.
+            pieces: list[bytes] = []
+            with suppress(ReplacedError):
+                self.read(path, Cursor(pieces.append))
+                return b"".join(pieces)
         return self._try("read", path, lambda: self.inner.get(path), len)
 
     def get_range(self, path: str, start: int, size: int) -> bytes:
@@ -89,22 +93,10 @@ class RetryingStore(Store):
         self._try("create", folder, lambda: self.inner.make_folder(folder))
 
     def upload(self, source: Path, path: str) -> None:
-        if self.parts:
-            send_file(self, source, path)
-        else:
-            size = local_files.file_size(source)
-            self._try_sending(path, lambda: self.inner.upload(source, path), size)
+        send_file(self, source, path)
 
     def download(self, path: str, target: Path) -> None:
-        if type(self.inner).read is not Store.read:  # It can go on after a break.
-            fetch_file(self, path, target)
-            return
-        self._try(
-            "read",
-            path,
-            lambda: self.inner.download(path, target),
-            lambda _: local_files.file_size(target),
-        )
+        fetch_file(self, path, target)
 
     def read(self, path: str, cursor: Cursor) -> None:
         start = cursor.position
@@ -241,7 +233,8 @@ class _RetryingParts(Parts):
     def copy_file(self, path: str, data: bytes, source: Source) -> str | None:
         return self._count_saving(lambda: self._inner.copy_file(path, data, source), data)
 
-    def finish(self, upload: Upload, tags: Sequence[str]) -> str | None:
+    def finish(self, upload: Upload, tags: Sequence[str], size: int = 0) -> str | None:
+        self._store.meter.add(PhaseFigures(largest={upload.path: size}))
         return self._store._try("write", upload.path, lambda: self._inner.finish(upload, tags))
 
     def abort(self, upload: Upload) -> None:

@@ -1,6 +1,5 @@
 """Raw S3 requests, made with the settings and credentials of the user's filesystem."""
 
-import asyncio
 import base64
 import configparser
 import contextlib
@@ -13,7 +12,6 @@ import ssl
 import sys
 import threading
 import time
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from typing import Any
@@ -114,14 +112,16 @@ class S3Client(ABC):
 
     def send(self, operation: str, data: bytes, bulk: bool, **arguments: Any) -> Any:
         """With a checksum in a plain header: many look-alikes reject botocore's own trailers."""
+        from zlib_ng import zlib_ng  # The system's CRC would be a third of an upload's work.
+
         if not self._wants_md5:
-            crc = base64.b64encode(zlib.crc32(data).to_bytes(4, "big")).decode()
+            crc = base64.b64encode(zlib_ng.crc32(data).to_bytes(4, "big")).decode()
             try:
                 return self.call(operation, bulk, Body=data, ChecksumCRC32=crc, **arguments)
             except Exception as error:
                 if reply_to(error)[0] not in (400, 403, 501):
                     raise
-        # Three times the work, but every store knows it.
+        # Far more work, but every store knows it.
         digest = base64.b64encode(md5(data)).decode()
         reply = self.call(operation, bulk, Body=data, ContentMD5=digest, **arguments)
         self._wants_md5 = True
@@ -144,7 +144,7 @@ class S3Client(ABC):
             return self._clients[silence]
 
 
-def _settings(silence: float | None) -> dict[str, Any]:
+def client_settings(silence: float | None) -> dict[str, Any]:
     import botocore.config
 
     settings = {
@@ -184,12 +184,14 @@ class BotocoreClient(S3Client):
 
     def _call(self, client: Any, operation: str, arguments: dict[str, Any]) -> Any:
         defaults = self._metadata if operation in _CREATE_OBJECTS else {}
+        if len(arguments.get("Body", b"")) > PIECE_BYTES:
+            arguments = {**arguments, "Body": _Views(arguments["Body"])}
         return getattr(client, operation)(**defaults, **arguments)
 
     def _connect(self, silence: float | None) -> Any:
         import botocore.config
 
-        options, settings = self._options, _settings(silence)
+        options, settings = self._options, client_settings(silence)
         endpoint = options["endpoint_override"] or None
         if endpoint and "://" not in endpoint:
             endpoint = f"{options['scheme']}://{endpoint}"
@@ -217,6 +219,21 @@ class BotocoreClient(S3Client):
         )
 
 
+class _Views(io.BytesIO):
+    """Hands a body to the socket without copying it, and in fewer pieces than were asked for."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self._view = memoryview(data)
+
+    def read(self, size: int | None = -1) -> Any:
+        if size is None or size <= 0:
+            return super().read(size)
+        piece = self._view[self.tell() :][: max(size, 2 * PIECE_BYTES)]
+        self.seek(len(piece), io.SEEK_CUR)
+        return piece
+
+
 def _proxies(options: dict[str, Any]) -> dict[str, str]:
     """Empty, rather than None, keeps botocore from reading HTTP_PROXY, which pyarrow ignores."""
     if not (proxy := options.get("proxy_options") or {}).get("host"):
@@ -233,69 +250,3 @@ def _system_authorities() -> str | None:
         return None
     only_folder_is_set = "SSL_CERT_DIR" in os.environ and "SSL_CERT_FILE" not in os.environ
     return paths.capath if only_folder_is_set else paths.cafile or paths.capath
-
-
-class S3fsClient(S3Client):
-    """Private instances of the user's s3fs, without its shared caches."""
-
-    def __init__(self, given: Any) -> None:
-        super().__init__()
-        self._given = given
-
-    def pieces(self, body: Any) -> Generator[bytes, None, None]:
-        from fsspec.asyn import sync
-
-        async def gather() -> bytes:
-            # Crossing between threads is costly, so it is done for several pieces at once.
-            some: list[bytes] = []
-            try:
-                while sum(map(len, some)) < 4 * PIECE_BYTES and (
-                    more := await body.read(PIECE_BYTES)
-                ):
-                    some.append(more)
-            except Exception:
-                if not some:  # Else the next read raises it again.
-                    raise
-            return b"".join(some)
-
-        loop = self._client(None).loop
-        try:
-            while piece := sync(loop, gather):
-                yield piece
-        finally:
-            loop.call_soon_threadsafe(body.close)
-
-    def _call(self, client: Any, operation: str, arguments: dict[str, Any]) -> Any:
-        from fsspec.asyn import sync
-
-        if not arguments.get("Body"):
-            return client.call_s3(operation, **client.req_kw, **arguments)
-        body = io.BytesIO(arguments["Body"])
-
-        async def send_while_it_moves() -> Any:
-            # aiohttp by itself waits for ever on a store that has stopped reading.
-            request = client._call_s3(operation, **client.req_kw, **{**arguments, "Body": body})
-            sending, position = asyncio.ensure_future(request), -1
-            while position != (position := body.tell()):
-                await asyncio.wait([sending], timeout=client.config_kwargs["read_timeout"])
-                if sending.done():
-                    return sending.result()
-            sending.cancel()
-            raise ConnectionError("sending timed out")
-
-        return sync(client.loop, send_while_it_moves)
-
-    def _connect(self, silence: float | None) -> Any:
-        options = {**self._given.storage_options, "skip_instance_cache": True}
-        options["use_listings_cache"] = False
-        ours, theirs = _settings(silence), options.get("config_kwargs") or {}
-        settings = {**ours, "connect_timeout": CONNECT_TIMEOUT, **theirs}
-        settings["retries"] = ours["retries"]
-        settings["s3"] = {"payload_signing_enabled": False, **(theirs.get("s3") or {})}
-        if silence and settings["read_timeout"]:
-            settings["read_timeout"] = max(silence, settings["read_timeout"])
-        filesystem = type(self._given)(
-            *self._given.storage_args, **{**options, "config_kwargs": settings}
-        )
-        filesystem.retries = 1
-        return filesystem

@@ -47,7 +47,7 @@ class S3Parts(Parts):
         target = {"Key": self._bucket.key(path)}
         return self._copy("copy_object", "CopyObjectResult", data, source, target)
 
-    def finish(self, upload: Upload, tags: Sequence[str]) -> str | None:
+    def finish(self, upload: Upload, tags: Sequence[str], size: int = 0) -> str | None:
         parts = {"Parts": [{"PartNumber": n, "ETag": tag} for n, tag in enumerate(tags, 1)]}
         try:
             reply = self._bucket.call(
