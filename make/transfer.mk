@@ -1,0 +1,11 @@
+# Checkpoint transfers against other S3 clients. `make bench` runs this too.
+.PHONY: bench-transfer
+
+bench: bench-transfer
+
+bench-transfer: env minio .tools/s5cmd/bin/s5cmd
+	$(INSTALL_INTO) $(VENV) obstore
+	$(BIN)/python -m benchmarks.transfer $(TRANSFER_ARGS)
+
+.tools/s5cmd/bin/s5cmd:
+	$(CONDA_CREATE) --prefix $(abspath .tools/s5cmd) s5cmd
