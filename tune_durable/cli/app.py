@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tune_durable.cli import doctor, ls, output, progress, results, show, status, verify
+from tune_durable.cli import report as page
 from tune_durable.cli.options import (
     AsJson,
     By,
@@ -28,6 +29,7 @@ from tune_durable.commands.tables import writer_for
 from tune_durable.commands.verify import verify as verify_store
 from tune_durable.errors import DamagedJournalError, OptionError, TuneDurableError
 from tune_durable.experiment import Experiment
+from tune_durable.report.data import Request
 from tune_durable.version import __version__
 
 PROGRAM = "tune-durable"
@@ -159,6 +161,39 @@ def _show(
 ) -> None:
     """Show one trial: its config, curve, checkpoints, restarts and error."""
     show.show(read_trial(opened(source, run, endpoint_url), trial, metric), as_json)
+
+
+@app.command("report")
+def _report(
+    source: Source,
+    file: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Write one .html file.")
+    ] = None,
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Show it live. EXP may also be a storage_path.")
+    ] = False,
+    host: Annotated[
+        str | None, typer.Option("--host", metavar="ADDRESS", help="Default: 127.0.0.1.")
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option("--port", metavar="N", min=0, max=65535, help="Default: a free one."),
+    ] = None,
+    metric: Metric = None,
+    mode: Direction = None,
+    run: Run = None,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """Show the search as a web page: in a file, or live."""
+    if serve == (file is not None):
+        raise OptionError("Give either --output FILE to write the page, or --serve to show it.")
+    if not serve and (host is not None or port is not None):
+        raise OptionError("--host and --port go with --serve.")
+    request = Request(metric, mode.value if mode else None, run, endpoint_url)
+    if file is None:
+        page.serve(folder_at(source, endpoint_url), request, host, port)
+    else:
+        page.write(folder_at(source, endpoint_url), request, file)
 
 
 @app.command("verify")

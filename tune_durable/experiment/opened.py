@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tune_durable.errors import NoExperimentError, OptionError
-from tune_durable.experiment import points
+from tune_durable.experiment import notebook, points
 from tune_durable.experiment.index import Index
 from tune_durable.experiment.plain import Plain
 from tune_durable.experiment.ranking import Ranked, check_metric, rank, varying
@@ -96,6 +96,9 @@ class Experiment:
 
     def __repr__(self) -> str:
         return f"Experiment({self.path!r}, run={self.run}, trials={len(self.trials)})"
+
+    def _repr_html_(self) -> str:
+        return notebook.summary(self.path, self.finished, self.trials, self.metric, self.mode)
 
     @property
     def runs(self) -> list[int]:

@@ -1,0 +1,36 @@
+"""Writes the page of a search to a file, or serves it."""
+
+from pathlib import Path
+
+from tune_durable.cli import output, progress
+from tune_durable.errors import OptionError
+from tune_durable.experiment import Experiment
+from tune_durable.report import page
+from tune_durable.report.data import Report, Request
+from tune_durable.report.live import Site
+from tune_durable.report.server import LOOPBACK, Server
+from tune_durable.storage import local_files
+from tune_durable.storage.location import Location
+
+
+def write(location: Location, request: Request, file: str) -> None:
+    path = Path(file).expanduser()
+    if "://" in file or path.suffix.lower() not in (".html", ".htm"):
+        raise OptionError(f"--output must be a local file that ends in .html, not {file!r}.")
+    page.chart_library()  # Its absence is told before the slow part.
+    with progress.waiting("Reading the experiment"):
+        reading = Report(Experiment(location.open(), request.run), request).read()
+        local_files.write_file(path, page.render(reading.since()))
+    output.show(output.line(f"Wrote {output.count(len(reading.trials), 'trial')} to {path}"))
+
+
+def serve(location: Location, request: Request, host: str | None, port: int | None) -> None:
+    page.chart_library()
+    with progress.waiting("Reading"):
+        site = Site(location, request)
+    with Server(site, host or LOOPBACK, port or 0) as server:
+        output.show(output.line(f"Showing {site.label} at {server.url} (Ctrl-C stops it)"))
+        if not server.is_private:
+            warning = "It asks for no password: whoever can reach that port can read the page."
+            output.show(output.line(warning, "yellow"))
+        server.serve_forever()

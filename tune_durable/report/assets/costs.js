@@ -1,0 +1,172 @@
+// What interruptions and storage cost: figures, the diagnosis, and a timeline.
+
+import { byId, dot, figures, fill, h, toneOf } from "./dom.js";
+import { grouped } from "./overview.js";
+import { axis, colour, localTime, plain, plot } from "./plot.js";
+import { drawnTrials, state } from "./state.js";
+import { count, duration, size } from "./text.js";
+import { beginning, outcomeOf } from "./trial.js";
+
+const MOST_NAMED_ROWS = 24;
+const ROW_HEIGHT = 20;
+
+/** A killed driver's last sign is the commit that the next one resumed from. */
+function driverSpans() {
+  const { drivers, committed_at } = state.about;
+  return drivers.map((driver, at) => {
+    const next = drivers[at + 1];
+    const end = driver.ended_at ?? (next ? (next.resumed_from ?? driver.started_at) : committed_at);
+    return { ...driver, end: Math.max(end, driver.started_at), next };
+  });
+}
+
+export function showCosts() {
+  const { about } = state;
+  const { uploads } = about;
+  const drivers = driverSpans();
+  const recorded = (value) => (drivers.length ? value : "not recorded");
+  const idle = drivers.reduce((sum, { end, next }) => sum + (next ? next.started_at - end : 0), 0);
+  const redone = state.ranked
+    .flatMap((trial) => trial.spans ?? [])
+    .reduce((sum, span) => sum + span.steps_redone, 0);
+  const waiting = uploads?.waiting ? `${uploads.waiting} (${size(uploads.waiting_bytes)})` : "none";
+  fill(
+    "costs",
+    figures([
+      ["Interruptions", recorded(drivers.length - 1 + (about.state === "interrupted"))],
+      ["Time without a driver", recorded(duration(idle))],
+      ["Steps redone", recorded(redone)],
+      [
+        about.is_plain ? "Last result" : "Last commit",
+        `${duration(about.read_at - about.committed_at)} ago`,
+      ],
+      ["Uploads waiting", uploads ? waiting : recorded("none")],
+      ...(uploads?.reused_bytes ? [["Not sent again", size(uploads.reused_bytes)]] : []),
+    ]),
+    h("p", null, about.diagnosis ?? "Nothing about its storage was measured."),
+  );
+  byId("timeline").hidden = !drivers.length;
+  const outcomes = new Set(state.ranked.flatMap((trial) => (trial.spans ?? []).map(outcomeOf)));
+  const key = [...outcomes].sort().map((outcome) => dot(toneOf(outcome), outcome.toLowerCase()));
+  fill(
+    "timeline-hint",
+    drivers.length
+      ? h(
+          "span",
+          { class: "toolbar" },
+          key,
+          h("span", null, "◆ steps redone"),
+          drivers[1] && h("span", null, "Shaded: no driver"),
+        )
+      : "There is no timeline, since this experiment has no record of its drivers.",
+  );
+}
+
+export const showTimeline = () => plot(byId("timeline"), timeline);
+
+/** A row for each of a few trials. Many share rows, as they shared the cluster. */
+function bars(trials) {
+  const all = trials.flatMap((trial, at) =>
+    trial.spans.map((span) => ({
+      trial,
+      span,
+      row: at + 1,
+      end: span.ended_at ?? state.about.committed_at,
+    })),
+  );
+  if (trials.length <= MOST_NAMED_ROWS) return all;
+  const busyUntil = [];
+  for (const bar of all.sort((a, b) => a.span.at - b.span.at)) {
+    const free = busyUntil.findIndex((end) => end <= bar.span.at);
+    bar.row = (free < 0 ? busyUntil.length : free) + 1;
+    busyUntil[bar.row - 1] = bar.end;
+  }
+  return all;
+}
+
+function timeline() {
+  const trials = drawnTrials()
+    .filter((trial) => trial.spans?.length)
+    .sort((a, b) => a.order - b.order);
+  const all = bars(trials);
+  const rows = all.reduce((most, bar) => Math.max(most, bar.row), 0) + 1;
+  byId("timeline").style.height = `${80 + ROW_HEIGHT * Math.min(rows, MOST_NAMED_ROWS + 1)}px`;
+  const trace = (tone, some) => ({
+    type: "bar",
+    orientation: "h",
+    base: some.map(({ start }) => localTime(start)),
+    x: some.map(({ start, end }) => 1000 * (end - start)),
+    y: some.map(({ row }) => row),
+    customdata: some.map(({ id }) => id),
+    hovertext: some.map(({ text }) => text),
+    hoverinfo: "text",
+    width: 0.66,
+    marker: {
+      color: colour(tone),
+      line: { width: all.length < 200 ? 1 : 0, color: colour("card") },
+    },
+  });
+  const drivers = driverSpans();
+  const ofDriver = ({ started_at, end, pid, host }) => ({
+    start: started_at,
+    end,
+    row: 0,
+    text: `process ${pid} on ${plain(host)}`,
+  });
+  const ofTrial = ({ trial, span, row, end }) => ({
+    start: span.at,
+    end,
+    row,
+    id: trial.id,
+    text: `${plain(trial.id)}<br>${plain(beginning(span) + (span.parent ?? ""))}, at step ${span.step}<br>${duration(end - span.at)}, ${plain(outcomeOf(span).toLowerCase())}`,
+  });
+  const toneOfBar = ({ trial, span }) =>
+    state.chosen.size && !state.chosen.has(trial.id) ? "faint" : toneOf(outcomeOf(span));
+  const repeats = all.filter(({ span }) => span.steps_redone);
+  const redone = {
+    mode: "markers",
+    x: repeats.map(({ span }) => localTime(span.at)),
+    y: repeats.map(({ row }) => row),
+    text: repeats.map(
+      ({ trial, span }) => `${plain(trial.id)}: ${count(span.steps_redone, "step")} redone`,
+    ),
+    hoverinfo: "text",
+    marker: { symbol: "diamond", size: 9, color: colour("ink") },
+  };
+  const names = [
+    "<b>drivers</b>",
+    ...(trials.length <= MOST_NAMED_ROWS ? trials.map((trial) => plain(trial.id, 14)) : ["trials"]),
+  ];
+  const gap = ({ end, next }) => ({
+    type: "rect",
+    x0: localTime(end),
+    x1: localTime(next.started_at),
+    yref: "paper",
+    y0: 0,
+    y1: 1,
+    fillcolor: colour("best"),
+    opacity: 0.13,
+    line: { width: 0 },
+    layer: "below",
+  });
+  return {
+    traces: [
+      trace("muted", drivers.map(ofDriver)),
+      ...[...grouped(all, toneOfBar)].map(([tone, some]) => trace(tone, some.map(ofTrial))),
+      redone,
+    ],
+    layout: {
+      barmode: "overlay",
+      xaxis: axis("", { type: "date" }),
+      yaxis: axis("", {
+        tickvals: [...names.keys()],
+        ticktext: names,
+        ticklabelstandoff: 6,
+        range: [rows - 0.4, -0.6],
+        showgrid: false,
+        fixedrange: true,
+      }),
+      shapes: drivers.filter(({ next }) => next).map(gap),
+    },
+  };
+}

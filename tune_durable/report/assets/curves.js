@@ -1,0 +1,107 @@
+// Learning curves, and the best value over time.
+
+import { byId, dot, fill } from "./dom.js";
+import { axis, colour, dots, lines, localTime, metricAxis, plot, within } from "./plot.js";
+import { choose, drawnTrials, layers, state } from "./state.js";
+import { count } from "./text.js";
+
+const NO_CURVE = { steps: [], values: [] };
+
+/** A layer's curves, and dots for the values that have no neighbour to draw a line to. */
+export function curveTraces(layer) {
+  const trace = lines(layer, (trial) => {
+    const { steps, values } = trial.curves[state.metric] ?? NO_CURVE;
+    return [steps, values];
+  });
+  trace.hovertemplate = "%{text}<br>step %{x}: %{y:.6~g}<extra></extra>";
+  const alone = [...trace.y.keys()].filter(
+    (at) => trace.y[at] !== null && trace.y[at - 1] == null && trace.y[at + 1] == null,
+  );
+  const points = Object.fromEntries(
+    ["x", "y", "text", "customdata"].map((key) => [key, alone.map((at) => trace[key][at])]),
+  );
+  return [
+    trace,
+    { ...trace, ...points, mode: "markers", marker: { color: trace.line.color, size: 6 } },
+  ];
+}
+
+export function showCurves() {
+  const key = state.chosen.size
+    ? [
+        ["rank-0", "chosen"],
+        ["faint", "others"],
+      ]
+    : [
+        ["rank-0", "better"],
+        ["rank-3", "worse"],
+      ];
+  fill(
+    "legend",
+    [["best", "best"], ...key].map(([tone, text]) => dot(tone, text, "swatch")),
+  );
+  fill("thinned", leftOut().join(" "));
+  plot(byId("curves"), () => ({
+    traces: layers().flatMap(curveTraces),
+    layout: { xaxis: axis("step"), yaxis: metricAxis() },
+    empty: "No values of this metric to draw",
+  }));
+  plot(byId("over-time"), overTime);
+}
+
+function leftOut() {
+  const drawn = drawnTrials();
+  const sentences = [...state.about.thinned];
+  if (drawn.length < state.ranked.length) {
+    const share = `${drawn.length.toLocaleString("en")} of the ${count(state.ranked.length, "trial")}`;
+    sentences.push(
+      `The charts draw ${share}: the best, the extremes, and an even spread of the rest. The table has all.`,
+    );
+  }
+  if (
+    state.log &&
+    drawn.some((trial) =>
+      trial.curves[state.metric]?.values.some((value) => value !== null && value <= 0),
+    )
+  ) {
+    sentences.push("A log scale cannot show values of zero or less.");
+  }
+  return sentences;
+}
+
+function overTime() {
+  const valued = state.ranked.filter((trial) => trial.rank);
+  const hasTimes = valued.every((trial) => trial.reported_at);
+  const xOf = (trial) =>
+    !trial.rank ? null : hasTimes ? localTime(trial.reported_at) : trial.order + 1;
+  valued.sort((a, b) => xOf(a) - xOf(b));
+  const leaders = [];
+  for (const trial of valued)
+    leaders.push(leaders.at(-1)?.rank < trial.rank ? leaders.at(-1) : trial);
+  const record = {
+    mode: "lines",
+    x: valued.map(xOf),
+    y: leaders.map((trial) => trial.value),
+    line: { shape: "hv", color: colour("best"), width: 2 },
+    hoverinfo: "skip",
+  };
+  return {
+    traces: [record, ...layers().map((layer) => dots(layer, xOf))],
+    layout: {
+      xaxis: axis(hasTimes ? "time" : "trial number", {
+        type: hasTimes ? "date" : "linear",
+        nticks: 5,
+      }),
+      yaxis: metricAxis(),
+    },
+    empty: "No trial has a finite value",
+    onBox({ x, y }) {
+      const xs = hasTimes ? x.map((date) => Date.parse(`${date.replace(" ", "T")}Z`)) : x;
+      choose(
+        valued
+          .filter((trial) => within(xOf(trial), xs) && within(trial.value, y))
+          .map((trial) => trial.id),
+      );
+    },
+  };
+}

@@ -1,0 +1,25 @@
+// The experiments under a storage root.
+
+import { badge, byId, fill, h, hint, simpleTable } from "./dom.js";
+import { showHeading } from "./overview.js";
+import { count, duration, NOTHING, number } from "./text.js";
+
+export function showListing(root, experiments) {
+  showHeading("Experiments", null, `${count(experiments.length, "experiment")} in ${root}`);
+  const row = (each) => [
+    h("a", { href: each.link }, each.name),
+    badge(each.state),
+    number(each.trials),
+    each.best_value === null
+      ? h("span", { title: each.problem }, each.problem ?? NOTHING)
+      : [h("b", null, number(each.best_value)), ` ${each.metric}`],
+    each.age_seconds === null ? NOTHING : `${duration(each.age_seconds)} ago`,
+  ];
+  byId("listing").hidden = false;
+  fill(
+    "listing",
+    experiments.length
+      ? simpleTable(["name", "state", "trials", "best", "updated"], experiments.map(row))
+      : hint("None yet. This page shows them as they start."),
+  );
+}

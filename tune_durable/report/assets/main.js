@@ -1,0 +1,127 @@
+// Wires the controls to the state, and the state to the views.
+
+import { showCosts, showTimeline } from "./costs.js";
+import { showCurves } from "./curves.js";
+import { actions, button, byId, fill, h, trialLink } from "./dom.js";
+import { follow, unpack } from "./feed.js";
+import { showListing } from "./listing.js";
+import { showHeading, showOverview } from "./overview.js";
+import { showParameters } from "./parameters.js";
+import { choose, rank, state, take } from "./state.js";
+import { showFirstPage, showTable } from "./table.js";
+import { count, moment } from "./text.js";
+import { linkedTrial, showTrial } from "./trial.js";
+
+const MOST_LINKED = 3;
+const packed = byId("data").textContent;
+let root = null;
+
+function showAll() {
+  if (!state.about) return;
+  rank();
+  byId("search").hidden = false;
+  showOverview(root);
+  showControls();
+  showTable();
+  showCurves();
+  showParameters();
+  showTrial();
+  showCosts();
+  showTimeline();
+}
+
+function showControls() {
+  const { chosen, about } = state;
+  fill(
+    "metric",
+    about.metrics.map((name) => h("option", { value: name }, name)),
+  );
+  for (const name of ["metric", "mode", "by"]) byId(name).value = state[name];
+  byId("log").checked = state.log;
+  byId("only-chosen").checked = state.onlyChosen;
+  fill(
+    "chosen",
+    (chosen.size > 0 || state.brushes.size > 0) && [
+      h("b", null, `${count(chosen.size, "trial")} chosen`),
+      chosen.size <= MOST_LINKED && [...chosen].map(trialLink),
+      button("Clear", "clear"),
+    ],
+  );
+}
+
+function receive(answer) {
+  root = answer.root;
+  if (answer.experiments) return showListing(root, answer.experiments);
+  if (!answer.about)
+    return showHeading("Nothing to show", null, root && h("a", { href: "./" }, "All experiments"));
+  const isFirst = !state.about;
+  const gist = (about) => JSON.stringify([about?.committed_at, about?.state, about?.notices]);
+  const isNews = answer.trials.length > 0 || gist(answer.about) !== gist(state.about);
+  take(answer);
+  if (isNews) showAll();
+  else showCosts();
+  const when = moment(answer.about.read_at);
+  fill(
+    "footer",
+    packed
+      ? `Written by tune-durable on ${when}. Ages count from then.`
+      : `Live. Last read on ${when}.`,
+  );
+  if (isFirst) goToTrial();
+}
+
+function goToTrial() {
+  if (!state.about || linkedTrial() === null) return;
+  byId("trial-heading").focus({ preventScroll: true });
+  byId("trial-heading").scrollIntoView();
+}
+
+function setTheme(isDark) {
+  document.documentElement.dataset.theme = isDark ? "dark" : "light";
+  fill("theme", isDark ? "Light" : "Dark");
+  showAll();
+}
+
+function onChange(id, apply) {
+  byId(id).addEventListener("change", ({ target }) => {
+    apply(target);
+    showAll();
+  });
+}
+
+/** A brush on the metric's axis means nothing once that axis is another. */
+const rescale = (more) => Object.assign(state, more).brushes.delete("metric");
+
+onChange("metric", ({ value }) => rescale({ picked: { ...state.picked, metric: value } }));
+onChange("mode", ({ value }) => rescale({ picked: { ...state.picked, mode: value } }));
+onChange("by", ({ value }) => rescale({ by: value }));
+onChange("log", ({ checked }) => rescale({ log: checked }));
+onChange("only-chosen", ({ checked }) => Object.assign(state, { onlyChosen: checked }));
+byId("filter").addEventListener("input", showFirstPage);
+byId("theme").addEventListener("click", () =>
+  setTheme(document.documentElement.dataset.theme !== "dark"),
+);
+
+actions.clear = () => choose([]);
+// A link to the trial that is shown already changes no hash.
+actions.open = (_, link) => link.hash === location.hash && setTimeout(goToTrial);
+document.addEventListener("click", ({ target }) => {
+  const source = target.closest?.("[data-action]");
+  if (source) actions[source.dataset.action](source.dataset.value, source);
+});
+document.addEventListener(
+  "keydown",
+  ({ key, target }) => key === "Escape" && target.id !== "filter" && choose([]),
+);
+document.addEventListener("changed", showAll);
+addEventListener("hashchange", () => {
+  if (state.about) showTrial();
+  goToTrial();
+});
+addEventListener("resize", showAll);
+
+const dark = matchMedia("(prefers-color-scheme: dark)");
+dark.addEventListener("change", () => setTheme(dark.matches));
+setTheme(dark.matches);
+if (packed) receive(await unpack(packed));
+else follow(receive);

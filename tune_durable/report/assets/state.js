@@ -1,0 +1,124 @@
+// The data, what the user has chosen, and what follows from the two.
+
+const MOST_DRAWN = 1000;
+const BEST_DRAWN = 100;
+
+export const state = {
+  about: null,
+  trials: new Map(),
+  /** Null until the user overrides the experiment's own. */
+  picked: { metric: null, mode: null },
+  by: "last",
+  log: false,
+  chosen: new Set(),
+  onlyChosen: false,
+  /** Ranges on the axes of the parallel coordinates, by axis name. */
+  brushes: new Map(),
+  // These follow from the above.
+  metric: null,
+  mode: null,
+  ranked: [],
+  best: null,
+};
+
+export const changed = () => document.dispatchEvent(new Event("changed"));
+
+export function take({ about, trials, is_whole }) {
+  state.about = about;
+  if (is_whole) state.trials.clear();
+  for (const trial of trials) {
+    // Users name the keys, and "constructor" is a fine name.
+    for (const named of [trial.values, trial.last, trial.curves])
+      Object.setPrototypeOf(named, null);
+    state.trials.set(trial.id, trial);
+  }
+  state.chosen = new Set([...state.chosen].filter((id) => state.trials.has(id)));
+}
+
+/** Gives each trial its `value`, `valueStep` and `rank`, by the rule of `tune-durable results`. */
+export function rank() {
+  state.metric = state.picked.metric ?? state.about.metrics[0] ?? null;
+  state.mode = state.picked.mode ?? state.about.mode ?? "min";
+  const sign = state.mode === "max" ? -1 : 1;
+  const trials = [...state.trials.values()];
+  for (const trial of trials) {
+    const last = trial.last[state.metric];
+    trial.value = typeof last === "number" ? last : null;
+    trial.valueStep = trial.step;
+    const curve = state.by === "best" && trial.curves[state.metric];
+    const at = curve ? bestPosition(curve.values, sign) : -1;
+    if (at >= 0) [trial.value, trial.valueStep] = [curve.values[at], curve.steps[at]];
+  }
+  trials.sort(
+    (a, b) =>
+      (a.value === null) - (b.value === null) || sign * (a.value - b.value) || a.order - b.order,
+  );
+  trials.forEach((trial, at) => {
+    trial.rank = trial.value === null ? null : at + 1;
+  });
+  state.ranked = trials;
+  state.best = trials[0]?.rank ? trials[0] : null;
+}
+
+function bestPosition(values, sign) {
+  const isBetter = (value, at) => value !== null && (at < 0 || sign * value < sign * values[at]);
+  return values.reduce((best, value, at) => (isBetter(value, best) ? at : best), -1);
+}
+
+/** A choice in a chart, which the table then lists. */
+export function choose(ids, brushes = new Map()) {
+  state.chosen = new Set(ids);
+  state.brushes = brushes;
+  state.onlyChosen = state.chosen.size > 0;
+  changed();
+}
+
+export function toggled(id) {
+  return state.chosen.has(id)
+    ? [...state.chosen].filter((each) => each !== id)
+    : [...state.chosen, id];
+}
+
+/** As many as a chart can draw: the best, an even spread of the rest, and the metric's extremes. */
+export function drawnTrials() {
+  if (state.ranked.length <= MOST_DRAWN) return state.ranked;
+  const spread = (trials) => {
+    const stride = Math.max(Math.ceil((trials.length - BEST_DRAWN) / (MOST_DRAWN - BEST_DRAWN)), 1);
+    return trials.filter((_, at) => at < BEST_DRAWN || at % stride === 0);
+  };
+  const kept = new Set([
+    ...spread(state.ranked),
+    ...spread(state.ranked.filter((trial) => state.chosen.has(trial.id))),
+    state.ranked.findLast((trial) => trial.rank),
+    holderOfExtreme(1),
+    holderOfExtreme(-1),
+  ]);
+  return state.ranked.filter((trial) => kept.has(trial));
+}
+
+function holderOfExtreme(sign) {
+  const extremes = state.ranked.map((trial) => {
+    const values = trial.curves[state.metric]?.values ?? [];
+    return values[bestPosition(values, sign)] ?? null;
+  });
+  return state.ranked[bestPosition(extremes, sign)];
+}
+
+/** The drawn trials in layers of one look each, the lowest first. All charts share them. */
+export function layers() {
+  const ranks = state.ranked.findLast((trial) => trial.rank)?.rank ?? 1;
+  const toneOfTrial = (trial) => {
+    if (trial === state.best) return "best";
+    if (state.chosen.size) return state.chosen.has(trial.id) ? "rank-0" : "faint";
+    return trial.rank ? `rank-${Math.min(Math.floor((4 * (trial.rank - 1)) / ranks), 3)}` : "faint";
+  };
+  const tones = ["faint", "rank-3", "rank-2", "rank-1", "rank-0", "best"];
+  const found = new Map(tones.map((tone) => [tone, []]));
+  const drawn = drawnTrials();
+  for (const trial of drawn) found.get(toneOfTrial(trial)).push(trial);
+  return [...found].map(([tone, trials]) => {
+    const isCrowded = drawn.length > 100 && trials.length > 20;
+    const width = tone === "best" ? 3 : isCrowded ? 0.7 : 1.6;
+    return { tone, trials, width, size: tone === "best" ? 14 : isCrowded ? 5 : 8 };
+  });
+}

@@ -1,0 +1,194 @@
+// The table of trials, to sort, filter and choose from.
+
+import { actions, badge, button, byId, fill, h, hint, trialLink } from "./dom.js";
+import { changed, state, toggled } from "./state.js";
+import { count, number, setting } from "./text.js";
+
+const PAGE = 12;
+const MOST_OTHER_METRICS = 4;
+const COMPARISON = /^(.+?)(<=|>=|!=|<|>|=)(.+)$/;
+const view = { sortBy: "rank", descending: false, page: 0 };
+
+function columns() {
+  const { metric, about } = state;
+  const others = about.metrics.filter((name) => name !== metric).slice(0, MOST_OTHER_METRICS);
+  const ranked = (trial) =>
+    trial === state.best
+      ? h("span", { class: "starred", title: "The best" }, "★ 1")
+      : number(trial.rank);
+  const value = (trial) => trial.value ?? trial.last[metric];
+  return [
+    { key: "rank", title: "#", of: (trial) => trial.rank, show: ranked, isNumber: true },
+    { key: "trial", title: "trial", of: (trial) => trial.id, show: (trial) => trialLink(trial.id) },
+    {
+      key: "status",
+      title: "status",
+      of: (trial) => trial.status,
+      show: (trial) => badge(trial.status),
+    },
+    { key: "step", title: "step", of: (trial) => trial.valueStep, format: setting, isNumber: true },
+    metric && {
+      key: "value",
+      title: metric,
+      of: value,
+      show: (trial) => h("b", null, number(value(trial))),
+      isNumber: true,
+    },
+    ...about.parameters.map(({ name, scale }) => ({
+      key: `config/${name}`,
+      title: name,
+      of: (trial) => trial.values[name],
+      format: setting,
+      isNumber: scale !== "categorical",
+    })),
+    ...others.map((name) => ({
+      key: `metric/${name}`,
+      title: name,
+      of: (trial) => trial.last[name],
+      format: number,
+      isNumber: true,
+    })),
+  ].filter(Boolean);
+}
+
+/** A word of the filter is a comparison such as `lr<0.01`, or text to find in any column. */
+function test(word, all) {
+  const [, name, sign, text] = word.match(COMPARISON) ?? [];
+  const column = all.find((each) =>
+    [each.title.toLowerCase(), each.key.toLowerCase()].includes(name),
+  );
+  if (!column) {
+    const has = (value) => value != null && setting(value).toLowerCase().includes(word);
+    return (trial) => has(trial.error?.cause) || all.some((each) => has(each.of(trial)));
+  }
+  return (trial) => {
+    const value = column.of(trial);
+    const [a, b] = typeof value === "number" ? [value, Number(text)] : [Number.NaN, 0];
+    const isEqual = a === b || setting(value).toLowerCase() === text;
+    return { "<": a < b, ">": a > b, "<=": a <= b, ">=": a >= b, "=": isEqual, "!=": !isEqual }[
+      sign
+    ];
+  };
+}
+
+function listed(all) {
+  const typed = byId("filter")
+    .value.toLowerCase()
+    .replace(/\s*([<>!]?=|[<>])\s*/g, "$1");
+  const tests = typed
+    .split(/[\s,]+/)
+    .filter(Boolean)
+    .map((word) => test(word, all));
+  const trials = state.ranked.filter(
+    (trial) =>
+      (!state.onlyChosen || state.chosen.has(trial.id)) && tests.every((passes) => passes(trial)),
+  );
+  const { of } = all.find((column) => column.key === view.sortBy) ?? all[0];
+  const { compare } = new Intl.Collator("en", { numeric: true });
+  // Numbers, then text (NaN is text here), then nothing, whichever the direction.
+  const kind = (value) => (value == null ? 2 : Number(typeof value !== "number"));
+  const order = (a, b) => (typeof a === "number" ? a - b : compare(a, b));
+  return trials.sort(
+    (a, b) => kind(of(a)) - kind(of(b)) || (view.descending ? -1 : 1) * order(of(a), of(b)),
+  );
+}
+
+const tick = (action, value, label, checked) =>
+  h("input", {
+    type: "checkbox",
+    "data-action": action,
+    "data-value": value,
+    "aria-label": label,
+    checked,
+  });
+
+export function showTable() {
+  const all = columns();
+  const trials = listed(all);
+  const pages = Math.ceil(trials.length / PAGE);
+  view.page = Math.max(Math.min(view.page, pages - 1), 0);
+  const first = view.page * PAGE;
+  const shown = trials.slice(first, first + PAGE);
+  const title = ({ key, title: text, isNumber }) => {
+    const sorted = key === view.sortBy && (view.descending ? "descending" : "ascending");
+    return h("th", { class: isNumber && "number", "aria-sort": sorted }, button(text, "sort", key));
+  };
+  const cell = (trial, { of, show, format, isNumber }) =>
+    h(
+      "td",
+      { class: isNumber && "number", title: of(trial) },
+      show ? show(trial) : format(of(trial)),
+    );
+  const row = (trial) => {
+    const isChosen = state.chosen.has(trial.id);
+    const box = h(
+      "td",
+      { class: "narrow" },
+      tick("tick", trial.id, `Choose ${trial.id}`, isChosen),
+    );
+    return h(
+      "tr",
+      { class: isChosen && "picked" },
+      box,
+      all.map((column) => cell(trial, column)),
+    );
+  };
+  const areChosen = trials.every((trial) => state.chosen.has(trial.id));
+  const head = h(
+    "tr",
+    null,
+    h("th", { class: "narrow" }, tick("tickAll", "", "Choose all that are listed", areChosen)),
+    all.map(title),
+  );
+  const none = hint(state.ranked.length ? "No trial fits the filter." : "No trials yet.");
+  fill(
+    "table",
+    shown.length
+      ? h("table", null, h("thead", null, head), h("tbody", null, shown.map(row)))
+      : none,
+  );
+  fill(
+    "pager",
+    h(
+      "span",
+      { class: "hint" },
+      pages > 1 && `${first + 1}–${first + shown.length} of `,
+      count(trials.length, "trial"),
+    ),
+    pages > 1 && [
+      button("Previous", "turn", -1, { disabled: !view.page }),
+      button("Next", "turn", 1, { disabled: view.page === pages - 1 }),
+    ],
+  );
+}
+
+export function showFirstPage() {
+  view.page = 0;
+  showTable();
+}
+
+function chooseHere(ids) {
+  state.chosen = new Set(ids);
+  state.brushes = new Map();
+  state.onlyChosen &&= state.chosen.size > 0;
+  changed();
+}
+
+Object.assign(actions, {
+  sort(key) {
+    view.descending = key === view.sortBy && !view.descending;
+    view.sortBy = key;
+    showFirstPage();
+  },
+  turn(by) {
+    view.page += Number(by);
+    showTable();
+  },
+  tick: (id) => chooseHere(toggled(id)),
+  tickAll(_, box) {
+    const ids = new Set(listed(columns()).map((trial) => trial.id));
+    chooseHere(
+      box.checked ? [...state.chosen, ...ids] : [...state.chosen].filter((id) => !ids.has(id)),
+    );
+  },
+});

@@ -1,0 +1,43 @@
+// Numbers, times and sizes in words.
+
+export const NOTHING = "–";
+
+/** Six digits, as `tune-durable results` prints them. */
+export function number(value, digits = 6) {
+  if (typeof value !== "number") return value ?? NOTHING;
+  const [mantissa, power] = value
+    .toExponential(digits - 1)
+    .split("e")
+    .map(Number);
+  if (power >= -4 && power < digits) return String(Number(value.toPrecision(digits)));
+  return `${mantissa}e${power < 0 ? "-" : "+"}${String(Math.abs(power)).padStart(2, "0")}`;
+}
+
+/** As `number`, but a whole one, such as a seed, keeps all its digits. */
+export const setting = (value) => (Number.isSafeInteger(value) ? String(value) : number(value));
+
+export const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+
+export const clip = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
+
+export function duration(seconds) {
+  for (const [unit, length] of [
+    ["days", 86400],
+    ["h", 3600],
+    ["min", 60],
+  ]) {
+    if (seconds >= 2 * length) return `${Math.round(seconds / length)} ${unit}`;
+  }
+  return `${Math.round(Math.max(seconds, 0))} s`;
+}
+
+export const moment = (seconds) =>
+  new Date(1000 * seconds).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+
+export function size(bytes) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
+  return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+export const shellWord = (text) =>
+  /^[\w@%+=:,./-]+$/.test(text) ? text : `'${text.replaceAll("'", `'"'"'`)}'`;

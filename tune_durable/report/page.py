@@ -1,0 +1,66 @@
+"""Joins the page's files, the chart library and the data into one HTML document."""
+
+import base64
+import gzip
+import hashlib
+import importlib.util
+import json
+import re
+from pathlib import Path
+from string import Template
+
+from tune_durable.errors import OptionError
+from tune_durable.experiment.rows import Row
+from tune_durable.storage import local_files
+
+_ASSETS = Path(__file__).with_name("assets")
+#: Each comes after those that it imports.
+_MODULES = (
+    *("text", "dom", "state", "plot", "overview", "table", "curves", "parameters", "trial"),
+    *("costs", "listing", "feed", "main"),
+)
+# A file cannot import from itself, so the modules become one, and share their top-level names.
+_LINKING = re.compile(r'^import \{[^}]*\} from "\./\w+\.js";\n|^export ', re.MULTILINE)
+
+
+def pack(data: Row) -> bytes:
+    return gzip.compress(json.dumps(data, separators=(",", ":"), allow_nan=False).encode(), 4)
+
+
+def chart_library() -> Path:
+    spec = importlib.util.find_spec("plotly")
+    if not (spec and spec.origin):
+        raise OptionError("The page draws its charts with plotly. Run `pip install plotly`.")
+    return Path(spec.origin).with_name("package_data") / "plotly.min.js"
+
+
+def render(data: Row | None = None) -> bytes:
+    """Without `data`, the page asks its server for it.
+
+    Users' text is only in the data, and that is in base64: none of it is ever read as markup.
+    """
+    library = _read(chart_library())
+    script = "\n".join(_LINKING.sub("", _read(_ASSETS / f"{name}.js")) for name in _MODULES)
+    policy = (
+        f"default-src 'none'; script-src {_hash(library)} {_hash(script)}; "
+        "style-src 'unsafe-inline'; img-src data:; base-uri 'none'; form-action 'none'"
+        + ("; connect-src 'self'" if data is None else "")
+    )
+    packed = "" if data is None else base64.b64encode(pack(data)).decode()
+    parts = {
+        "policy": policy,
+        "style": f"<style>{_read(_ASSETS / 'page.css')}</style>",
+        "scripts": f'<script id="data" type="text/plain">{packed}</script>\n'
+        f'<script>{library}</script>\n<script type="module">{script}</script>',
+    }
+    html = re.sub(r"<!-- (\$\w+) -->", r"\1", _read(_ASSETS / "page.html"))
+    return Template(html).substitute(parts).encode()
+
+
+def _read(path: Path) -> str:
+    with local_files.open_file(path, "r", encoding="utf-8") as file:
+        return str(file.read())
+
+
+def _hash(script: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

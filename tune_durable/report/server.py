@@ -1,0 +1,83 @@
+"""Serves the page at `/` and its data at `/data`. It has no other path, and changes nothing."""
+
+import contextlib
+import ipaddress
+import socket
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from tune_durable.errors import OptionError
+from tune_durable.report import page
+from tune_durable.report.live import Site
+
+LOOPBACK = "127.0.0.1"
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+
+
+class Server(ThreadingHTTPServer):
+    def __init__(self, site: Site, host: str = LOOPBACK, port: int = 0) -> None:
+        self.site, self.page = site, page.render()
+        host = host.strip().strip("[]").lower() or LOOPBACK
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            super().__init__((host, port), _Handler)
+        except OSError as error:
+            raise OptionError(
+                f"Cannot listen on {host}, port {port}: {error.strerror}. "
+                "Choose another --host or --port."
+            ) from None
+        self.is_private = ipaddress.ip_address(self.socket.getsockname()[0]).is_loopback
+        self._names = {"localhost", host, *([] if self.is_private else [socket.gethostname()])}
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.server_address[1]}/"
+
+    def answers_to(self, host_header: str) -> bool:
+        """A web site can point its own name at this machine, and must not get the data that way.
+
+        An address is no such name. The port is free, since a tunnel changes it.
+        """
+        try:
+            name = urlsplit(f"//{host_header}").hostname or ""
+            return name in map(str.lower, self._names) or bool(ipaddress.ip_address(name))
+        except ValueError:
+            return False
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+    timeout = 60
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # The page was closed.
+            super().handle()
+
+    def do_GET(self) -> None:
+        path, _, query = self.path.partition("?")
+        if not self.server.answers_to(self.headers.get("Host", "")):
+            self.send_error(HTTPStatus.FORBIDDEN, explain="Use the address that was printed")
+        elif path == "/":
+            self._send(self.server.page, {"Content-Type": "text/html; charset=utf-8"})
+        elif path == "/data":
+            asked = dict(parse_qsl(query, errors="surrogateescape"))
+            answer = self.server.site.answer(asked.get("experiment"), asked.get("since", ""))
+            headers = {"Content-Type": "application/json", "Content-Encoding": "gzip"}
+            self._send(page.pack(answer), headers)
+        else:
+            self.send_error(HTTPStatus.NOT_FOUND)
+
+    def _send(self, body: bytes, headers: dict[str, str]) -> None:
+        self.send_response(HTTPStatus.OK)
+        for name, value in {**_HEADERS, **headers, "Content-Length": str(len(body))}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """A page asks every two seconds, which would flood the terminal."""
