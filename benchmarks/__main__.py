@@ -23,6 +23,7 @@ BENCHMARKS = {
     "checkpoints": lambda bench: bench.fit("frequent checkpoints"),
     "logs": wide_logs,
     "scale": Bench.scale,
+    "growth": Bench.growth,
     "large": lambda bench: bench.fit("large checkpoint", [OURS, PYARROW, S3FS]),
     "ppo": lambda bench: bench.fit("PPO", [FLOOR, OURS, PYARROW, S3FS]),
 }

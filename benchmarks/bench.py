@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import tune_durable
+from benchmarks import growth
 from tests.support.drivers import ROOT, environment
 from tests.support.proxy import Proxy
 from tests.support.s3 import Server
@@ -82,6 +83,11 @@ class Bench:
         for name, bare in ("fetch and parse", True), (OURS, False):
             job = {"work": "opening", "path": bucket.name, "bare": bare}
             self._run("scale", "opening 10,000 trials", name, job)
+
+    def growth(self):
+        pairs = growth.measure() | self._run("traffic", "traffic", OURS_LOCAL, {})["pairs"]
+        for name, pair in pairs.items():
+            self.samples["growth"][name].append(pair)
 
     def _run(self, module, work, name, job):
         self.proxy.latency = job.get("latency", NEAR)

@@ -65,12 +65,26 @@ def other_rows(samples):
                 cost = (
                     f"{spread(each, (size, 'bytes'), 0)} bytes, {spread(each, (size, 'ms'), 2)} ms"
                 )
-                yield f"| one change, with {size}{unit}: commit and capture | {cost} |"
+                yield f"| one change, with {size}{unit}: median commit and capture | {cost} |"
     for name, each in samples.get("trials", {}).items():
         yield f"| driver memory for 10,000 trials: {name} | {spread(each, 'mib', 0)} MiB |"
     for name, each in samples.get("large checkpoint", {}).items():
         cost = f"{spread(each, 'upload_seconds')} s, {spread(each, 'extra_mib', 0)} MiB more memory"
         yield f"| one 1 GiB checkpoint: {name} | {cost} |"
+
+
+def growth_rows(samples):
+    def row(name, unit, small, large):
+        digits = 0 if small >= 100 else 1
+        return (
+            f"| {name} | {unit} | {small:,.{digits}f} | {large:,.{digits}f} | {large / small:.2f} |"
+        )
+
+    yield "| Whole runs | Unit | Smaller | Larger | Times |"
+    yield "|---|---|---|---|---|"
+    for name, repeats in samples.get("growth", {}).items():
+        for unit in repeats[0][0]:
+            yield row(name, unit, median(repeats, (0, unit)), median(repeats, (1, unit)))
 
 
 def chart(samples):
@@ -105,7 +119,9 @@ def chart(samples):
 
 
 def write(samples, folder):
-    table = "\n".join([*timing_rows(samples), "", *other_rows(samples), ""])
+    table = "\n".join(
+        [*timing_rows(samples), "", *other_rows(samples), "", *growth_rows(samples), ""]
+    )
     (folder / "table.md").write_text(table)
     (folder / "performance.svg").write_text(chart(samples))
     print(table)

@@ -15,7 +15,7 @@ from ray import tune
 import tune_durable
 from tests.support.driven import Driven
 from tests.support.s3 import Server
-from tune_durable.journal.names import JOURNAL
+from tune_durable.journal.names import SNAPSHOT, list_objects, route
 from tune_durable.storage.location import locate
 from tune_durable.threads import parallel_map
 
@@ -45,7 +45,7 @@ def trials(job):
             measured[str(count)] = one_change(driven, lambda: driven.report(trial))
     driven.flush()
     measured["mib"] = memory_mib() - before
-    if config:  # As many commits as can follow a snapshot: the worst case for a reader.
+    if config:  # As many objects as can follow a snapshot: the worst case for a reader.
         while len(driven.manager.session.writer.moment.chain) < 48:
             driven.commit_bytes(lambda: driven.report(trial))
         driven.manager.abandon()
@@ -83,10 +83,11 @@ def opening(job):
     started = time.perf_counter()
     if job["bare"]:
         store = locate(path, filesystem).open()
-        names = sorted(e.path for e in store.list(JOURNAL) if not e.path.endswith(".segment"))
-        newest = max(i for i, name in enumerate(names) if name.endswith(".snapshot"))
+        names = list_objects(store)
+        snapshot = max(name for name in names if name.kind == SNAPSHOT)
+        chain = [snapshot, *route(names, snapshot.sequence)]
         parsed = []
-        for data in parallel_map(store.get, names[newest:]):
+        for data in parallel_map(store.get, [name.path for name in chain]):
             body = zstandard.decompress(data[20:-32])
             position = 8 + int.from_bytes(body[:8], "big")
             for key, size in json.loads(body[8:position])["records"].items():

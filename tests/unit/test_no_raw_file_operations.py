@@ -16,9 +16,7 @@ ELSEWHERE = [
     *["journal/holder.py", "storage/wrapped*.py"],
 ]
 NOT_YET_PATIENT = [
-    *[
-        "transfer/*mirroring.py",
-    ],
+    *[],
     *(
         f"tune/*{name}.py"
         for name in ["context", "export", "logs", "searcher", "space", "stepping"]

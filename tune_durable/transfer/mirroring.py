@@ -13,6 +13,7 @@ from pathlib import Path
 from tune_durable.errors import OptionError, TuneDurableError
 from tune_durable.figures import Meter
 from tune_durable.journal.moment import Moment
+from tune_durable.storage import local_files
 from tune_durable.storage.credentials import redact
 from tune_durable.storage.location import Location, locate
 from tune_durable.storage.retry import Health, RetryingStore
@@ -107,7 +108,7 @@ class MirrorFollower:
             return
         command = self._mirror.command(str(self._source_folder))
         # A pipe would stay open for as long as any child of the command, such as an ssh master.
-        with tempfile.TemporaryFile() as output:
+        with local_files.patiently(tempfile.TemporaryFile) as output:
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
