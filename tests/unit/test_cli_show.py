@@ -98,3 +98,12 @@ def test_a_history_record_of_the_wrong_shape_is_damage(tmp_path):
     run.commit()
     with pytest.raises(DamagedJournalError, match="start/a"):
         open_experiment(tmp_path).story("a")
+
+
+@pytest.mark.parametrize("name", sorted(p.name for p in RELEASED.iterdir() if p.is_dir()))
+def test_every_trial_that_the_release_stored_is_ranked_and_shown(name):
+    ranked = command("results", RELEASED / name, "--by", "best", "--json").json["trials"]
+    assert len(ranked) == len(open_experiment(RELEASED / name).trials) > 0
+    for trial in ranked:
+        curve = command("show", RELEASED / name, trial["id"], "--json").json["curve"]
+        assert max(curve, key=lambda point: point[1]) == [trial["step"], trial["value"]]

@@ -1,0 +1,4 @@
+.PHONY: bench-reading
+
+bench-reading: env
+	$(BIN)/python -m benchmarks.reading
