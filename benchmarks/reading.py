@@ -2,6 +2,7 @@
 
 import random
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,14 +20,10 @@ TRIALS, EXPERIMENTS, LATENCY, SAMPLES = 10_000, 200, 0.02, 7
 
 
 def cpu_seconds(*arguments):
-    """Of a new Python process, the least of several."""
-
-    def once():
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        subprocess.run([sys.executable, *arguments], stdout=subprocess.DEVNULL, check=True)
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-
-    return min(once() for _ in range(SAMPLES))
+    """Of a new Python process."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    subprocess.run([sys.executable, *arguments], stdout=subprocess.DEVNULL, check=True)
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
 
 def results(folder):
@@ -38,8 +35,9 @@ def results(folder):
         run.report(f"t{number:05d}", score=draw.random(), config=config, **metrics)
     run.commit()
     program = "import sys, tune_durable; tune_durable.open_experiment(sys.argv[1])"
-    opening = cpu_seconds("-c", program, folder)
-    ranking = cpu_seconds("-m", "tune_durable", "results", folder)
+    lines = ["-c", program, folder], ["-m", "tune_durable", "results", folder]
+    in_turns = [[cpu_seconds(*line) for line in lines] for _ in range(SAMPLES)]
+    opening, ranking = map(statistics.median, zip(*in_turns, strict=True))
     print(
         f"results, {TRIALS} trials: {ranking:.2f} s of CPU, "
         f"{ranking / opening:.2f} times open_experiment's {opening:.2f} s"

@@ -5,7 +5,7 @@ import os
 import sys
 
 _INTERRUPTED = 130
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 def main() -> None:
@@ -24,4 +24,5 @@ def main() -> None:
     if code == _INTERRUPTED:
         # Requests may still be in flight, and can abort an interpreter that shuts down under them.
         os._exit(code)
+    gc.freeze()  # Spares the exit one last search.
     sys.exit(code)
