@@ -33,6 +33,7 @@ lint: env
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict tune_durable
+	$(BIN)/lint-imports
 
 test: test-fast awscli
 	$(BIN)/pytest -n 2 --dist worksteal tests/e2e

@@ -32,10 +32,9 @@ if TYPE_CHECKING:
     from tune_durable.transfer.local_checkpoints import LocalCheckpoints
     from tune_durable.transfer.mirror import Mirror
     from tune_durable.tune.callback import DurableCallback
-    from tune_durable.tune.config import DurableSyncConfig
-    from tune_durable.tune.hooks import install, uninstall
-    from tune_durable.tune.manager import DurableExperimentStateManager
-    from tune_durable.tune.syncer import DurableSyncer
+    from tune_durable.tune.driver.manager import DurableExperimentStateManager
+    from tune_durable.tune.hooks.switch import DurableSyncConfig, install, uninstall
+    from tune_durable.tune.worker.syncer import DurableSyncer
 
 __all__ = [
     "CopyBehindError",
@@ -69,15 +68,15 @@ __all__ = [
 
 _HOMES = {
     "DurableCallback": "tune.callback",
-    "DurableExperimentStateManager": "tune.manager",
-    "DurableSyncConfig": "tune.config",
-    "DurableSyncer": "tune.syncer",
+    "DurableExperimentStateManager": "tune.driver.manager",
+    "DurableSyncConfig": "tune.hooks.switch",
+    "DurableSyncer": "tune.worker.syncer",
     "LocalCheckpoints": "transfer.local_checkpoints",
     "Mirror": "transfer.mirror",
-    "install": "tune.hooks",
+    "install": "tune.hooks.switch",
     "list_experiments": "commands.ls",
     "open_experiment": "experiment",
-    "uninstall": "tune.hooks",
+    "uninstall": "tune.hooks.switch",
 }
 
 

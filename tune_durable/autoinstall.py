@@ -67,15 +67,15 @@ def activate() -> None:
     # Ray's workers inherit our environment. They stay as a user's `install()` would leave them.
     if Path(sys.argv[0]).name == "default_worker.py":
         return
-    from tune_durable.tune import hooks
+    from tune_durable.tune.hooks import switch
 
     _count_experiments()
-    hooks.install()
+    switch.install()
 
 
 def deactivate() -> None:
     _stop_watching()
-    if hooks := sys.modules.get("tune_durable.tune.hooks"):
+    if hooks := sys.modules.get("tune_durable.tune.hooks.switch"):
         hooks.uninstall()
 
 
@@ -86,17 +86,17 @@ def _stop_watching() -> None:
 
 @functools.cache
 def _count_experiments() -> None:
-    from tune_durable.tune.manager import DurableExperimentStateManager
+    from tune_durable.tune.driver.life import Claimed
 
-    start = DurableExperimentStateManager.start
+    start = Claimed.start
 
     @functools.wraps(start)
-    def counted(manager: Any) -> None:
-        is_first_call = not manager._started
-        start(manager)
+    def counted(*arguments: Any) -> Any:
+        running = start(*arguments)
         tally = os.environ.get(TALLY_VARIABLE)
-        if is_first_call and tally and os.path.exists(tally):
+        if tally and os.path.exists(tally):
             with open(tally, "ab") as file:
                 file.write(b".")
+        return running
 
-    DurableExperimentStateManager.start = counted  # type: ignore[method-assign,assignment]
+    Claimed.start = counted  # type: ignore[method-assign,assignment]

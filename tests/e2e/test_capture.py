@@ -19,10 +19,10 @@ from tests.support.driven import Driven
 from tune_durable import DurableSyncConfig
 from tune_durable.storage.location import locate
 from tune_durable.transfer.staging import Staging
-from tune_durable.tune.checkpoints import References
 from tune_durable.tune.pickling import Binding
-from tune_durable.tune.space import describe
-from tune_durable.tune.state_file import StateFile
+from tune_durable.tune.rules.references import References
+from tune_durable.tune.state.space import describe
+from tune_durable.tune.state.state_file import StateFiles
 
 
 def test_a_trial_that_was_saving_for_a_pause_catches_up_after_two_kills(here, tmp_path):
@@ -42,7 +42,7 @@ def test_a_trial_that_was_saving_for_a_pause_catches_up_after_two_kills(here, tm
         assert [trial.trial_id for trial in resumed._catching_up] == [pausing.trial_id]
 
 
-@pytest.mark.parametrize("failing", ["dumps_or_text", "take", "changes", "update"])
+@pytest.mark.parametrize("failing", ["dumps_or_text", "take", "changes", "_encode"])
 def test_a_capture_that_fails_is_made_up_for_by_the_next(here, tmp_path, monkeypatch, failing):
     driven = Driven(tmp_path, DurableSyncConfig(), keep=1)
     trials = [driven.start_trial() for _ in range(5)]
@@ -55,11 +55,11 @@ def test_a_capture_that_fails_is_made_up_for_by_the_next(here, tmp_path, monkeyp
     step()
     driven.flush()
     step()
-    owner = next(c for c in (Binding, Staging, References, StateFile) if hasattr(c, failing))
+    owner = next(c for c in (Binding, Staging, References, StateFiles) if hasattr(c, failing))
     original, calls = getattr(owner, failing), itertools.count()
 
     def fail_once(*arguments, **options):
-        if next(calls) == (2 if owner in (Binding, StateFile) else 0):
+        if next(calls) == (2 if owner in (Binding, StateFiles) else 0):
             raise MemoryError
         return original(*arguments, **options)
 

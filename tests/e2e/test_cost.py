@@ -15,7 +15,7 @@ from tests.support.proxy import Proxy
 from tests.support.s3 import Server
 from tune_durable import DurableSyncConfig
 from tune_durable.storage.retry import RetryingStore
-from tune_durable.tune.capture import FINISHED_TRIALS_STAGED
+from tune_durable.tune.state.capture import FINISHED_TRIALS_STAGED
 
 
 def outside_the_journal(requests):
@@ -26,10 +26,10 @@ def test_the_control_loop_never_calls_storage_and_files_cost_one_request(here, b
     in_loop, threads = threading.Event(), set()
     request = RetryingStore._try
 
-    def watched(self, *arguments):
+    def watched(self, *arguments, **options):
         if in_loop.is_set():
             threads.add(threading.current_thread())
-        return request(self, *arguments)
+        return request(self, *arguments, **options)
 
     class Loop(searches.Watcher):
         def on_step_begin(self, **info):
@@ -116,8 +116,9 @@ def test_a_commit_does_not_repeat_the_rest_of_a_grid(here, tmp_path):
 @pytest.mark.parametrize("rows", [100, 1000])
 def test_bytes_sent_grow_linearly_with_a_long_wide_log(here, tmp_path, rows):
     driven = Driven(tmp_path, DurableSyncConfig(sync_period=0), metrics=300)
-    trial, session = driven.start_trial(), driven.manager.session
+    trial = driven.start_trial()
     driven.flush()
+    session = driven.manager.stage.threads
     for row in range(1, rows + 1):
         driven.report(trial)
         if row % 25 == 0:
@@ -161,7 +162,7 @@ def test_while_storage_is_away_changes_wait_on_disk_and_go_as_one_commit(here, b
         proxy.refuse = lambda line: True
         for _ in range(200):
             driven.report(trial)
-            manager._next_capture = 0  # However slow this machine is, a capture is due.
+            manager.pace.next_capture = 0  # However slow this machine is, a capture is due.
             driven.controller.checkpoint()
         assert manager.figures["capture"].rounds - before["capture"].rounds == 1
         proxy.refuse = lambda line: False

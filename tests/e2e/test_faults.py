@@ -31,7 +31,7 @@ from tune_durable.journal.writer import JournalWriter
 from tune_durable.storage import local_files
 from tune_durable.storage.local import LocalStore
 from tune_durable.storage.location import locate
-from tune_durable.tune.export import export_experiment
+from tune_durable.tune.resume.export import export_experiment
 
 SPEC = {"grid": [0.3, 0.5], "at_once": 1, "keep": 1, "config": {"steps": 6, "pause": 0.05}}
 EAGER = {"commit_period": 0}

@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.support import s3
 from tests.support.searches import advance
 from tune_durable.journal.frame import unseal
-from tune_durable.tune.logs import event_steps
+from tune_durable.tune.state.logs import event_steps
 
 
 def trial_folders(experiment):

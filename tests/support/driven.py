@@ -74,9 +74,9 @@ class Driven:
         """The size of the commit that `change()` causes, and the seconds that capturing it took."""
         change()
         started = time.perf_counter()
-        batch = self.manager.capture.take()
+        batch = self.manager.stage.capture.take(self.controller._look())
         seconds = time.perf_counter() - started
         before = self.manager.figures["commit"].bytes
-        self.manager.session.submit(batch)
-        self.manager.session.flush_journal(time.monotonic() + 600)
+        self.manager.stage.threads.submit(batch)
+        self.manager.stage.threads.flush_journal(time.monotonic() + 600)
         return self.manager.figures["commit"].bytes - before, seconds

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tune_durable.tune.restart import Evidence, History, Restart, decide, repeats_after
+from tune_durable.tune.rules.restart import Evidence, History, Restart, decide, repeats_after
 
 
 def epochs(*numbers, name="epoch"):

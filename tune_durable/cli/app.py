@@ -278,7 +278,7 @@ def _export(
     """
     origin = folder_at(source, endpoint_url)
     target = None if destination is None else folder_at(destination, endpoint_url)
-    from tune_durable.tune.export import export_experiment
+    from tune_durable.tune.resume.export import export_experiment
 
     summary = export_experiment(origin, target, run=run, before_damage=before_damage)
     output.show(*map(output.line, summary.split("\n")))

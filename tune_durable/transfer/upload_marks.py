@@ -4,11 +4,11 @@ A trainable can save into the same series of folders by itself, so a folder that
 is ours only if it has a mark. A mark is an empty file, whose name says all.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from tune_durable.journal.names import ROOT
-from tune_durable.storage.base import Entry
+from tune_durable.storage.base import Entry, Store
 
 MARKS = f"{ROOT}/uploads"
 
@@ -28,3 +28,14 @@ def marks_among(entries: Iterable[Entry]) -> list[UploadMark]:
     paths = (entry.path for entry in entries if entry.path.startswith(f"{MARKS}/"))
     parts = (path.removeprefix(f"{MARKS}/").rpartition("@") for path in paths)
     return [UploadMark(name, int(step)) for name, _, step in parts if name and step.isdecimal()]
+
+
+def list_marks(store: Store) -> list[UploadMark]:
+    return marks_among(store.list(MARKS, recursive=True))
+
+
+def drop(store: Store, marks: Sequence[UploadMark], keep: Collection[UploadMark]) -> None:
+    if keep:
+        store.delete([mark.path for mark in marks if mark not in keep])
+    elif marks:
+        store.delete_folder(MARKS)

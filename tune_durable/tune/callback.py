@@ -1,9 +1,10 @@
-"""`DurableCallback`: the way in for scripts that cannot be changed."""
+"""`DurableCallback`: the way in for scripts that cannot be changed. Stored pickles name it."""
 
-from ray.tune import Callback
+from tune_durable.tune.config import OptIn
+from tune_durable.tune.hooks.switch import arm
 
 
-class DurableCallback(Callback):
+class DurableCallback(OptIn):
     """Makes the experiment that has it among its callbacks durable.
 
     Meant for `RAY_TUNE_CALLBACKS=tune_durable.DurableCallback` (Ray 2.48 and later). Ray builds it
@@ -11,6 +12,4 @@ class DurableCallback(Callback):
     """
 
     def __init__(self) -> None:
-        from tune_durable.tune import hooks  # The hooks need this module, so not at the top.
-
-        hooks.arm()
+        arm()

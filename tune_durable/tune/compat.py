@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import importlib
+import inspect
 import json
 import re
 import sys
@@ -33,7 +34,7 @@ SEAMS = {
     },
     "ray.train._internal.storage": {
         "StorageContext": "persist_current_checkpoint experiment_driver_staging_path "
-        "_create_validation_file _check_validation_file _make_checkpoint_dir_name",
+        "_create_validation_file _check_validation_file _update_checkpoint_index",
         "": "_FilesystemSyncer _VALIDATE_STORAGE_MARKER_FILENAME",
     },
     "ray.train._internal.syncer": {"": "Syncer SyncConfig"},
@@ -45,7 +46,8 @@ SEAMS = {
     "ray.train._checkpoint": {"": "Checkpoint _download_from_fs_path"},
     "ray.tune.trainable.trainable": {"": "_exists_at_fs_path"},
     "ray.tune.experiment": {
-        "Trial": "invalidate_json_state _generate_dirname from_json_state restore_run_metadata",
+        "Trial": "invalidate_json_state _generate_dirname from_json_state restore_run_metadata "
+        "_nonjson_fields",
         "Experiment": "_storage_context_cls",
     },
     "ray.tune.impl.tuner_internal": {
@@ -57,7 +59,9 @@ SEAMS = {
     "ray.tune.impl.out_of_band_serialize_dataset": {"": "out_of_band_serialize_dataset"},
     "ray.tune.tune": {"": "run _force_on_current_node"},
     "ray.tune.tuner": {"": "Tuner _force_on_current_node"},
-    "ray.tune.analysis": {"ExperimentAnalysis": "_load_trials _fetch_trial_dataframes"},
+    "ray.tune.analysis": {
+        "ExperimentAnalysis": "_load_trials _fetch_trial_dataframe _fetch_trial_dataframes"
+    },
     "ray.tune.logger": {
         "LoggerCallback": "_restore_from_remote",
         "CSVLoggerCallback": "_setup_trial",
@@ -67,7 +71,46 @@ SEAMS = {
     "ray.tune.search.basic_variant": {"": "_VariantIterator"},
     "ray.tune.search.variant_generator": {"": "_count_spec_samples"},
     "ray.tune.experiment.config_parser": {"": "_make_parser"},
+    "ray.tune.utils.util": {"": "SafeFallbackEncoder"},
     "ray.air.execution._internal.actor_manager": {"": "random"},
+}
+#: The attributes that we read or set on Ray's objects, in the same form.
+FIELDS = {
+    "ray.tune.execution.tune_controller": {
+        "TuneController": "_actor_cache _actor_to_trial _cached_trial_decisions _callbacks "
+        "_checkpoint_manager _fail_fast _failed_trials _has_errored _iteration _live_trials "
+        "_metric _paused_trials _pending_trials _placeholder_resolvers _resumed _running_trials "
+        "_scheduler_alg _search_alg _session_str _staged_trials _start_time _stopped_trials "
+        "_stopper _storage _total_time _trial_checkpoint_config _trial_to_actor _trials",
+    },
+    "ray.tune.execution.experiment_state": {
+        "_ExperimentCheckpointManager": "_auto_checkpoint_enabled _checkpoint_period "
+        "_slow_sync_threshold",
+    },
+    "ray.train._internal.storage": {"StorageContext": "_timestamp"},
+    "ray.train._internal.checkpoint_manager": {
+        "_CheckpointManager": "_checkpoint_results _latest_checkpoint_result",
+    },
+    "ray.tune.experiment": {
+        "Trial": "_default_result_or_future _setup_default_resource _state_json",
+    },
+    "ray.tune.trainable.metadata": {"_TrainingRunMetadata": "_cached_json"},
+    "ray.tune.impl.tuner_internal": {
+        "TunerInternal": "_experiment_analysis _is_restored _resume_config _run_config _tune_config"
+    },
+    "ray.tune.logger": {
+        "CSVLoggerCallback": "_trial_continue _trial_csv _trial_files",
+        "TBXLoggerCallback": "_summary_writer_cls",
+    },
+    "ray.tune.search": {
+        "BasicVariantGenerator": "_iterators _trial_generator",
+        "SearchGenerator": "_counter _finished _total_samples",
+    },
+    "ray.tune.schedulers": {
+        "HyperBandScheduler": "_mode _trial_info",
+        "ResourceChangingScheduler": "_base_scheduler",
+    },
+    "ray.tune.stopper": {"CombinedStopper": "_stoppers"},
 }
 #: Variables of `tune.run` that the controller is not given.
 _RUN_VARIABLES = (
@@ -80,8 +123,14 @@ _RUN_VARIABLES = (
 )
 
 
+def fields_of(owner: Any) -> set[str]:
+    """An object's attributes show before there is one: in the code of its constructors."""
+    codes = (getattr(inspect.unwrap(each.__init__), "__code__", None) for each in owner.__mro__)
+    return {name for code in codes if code for name in (*code.co_names, *code.co_varnames)}
+
+
 def missing_seams() -> Iterator[str]:
-    for module_name, owners in SEAMS.items():
+    for module_name, owners in [*SEAMS.items(), *FIELDS.items()]:
         try:
             module = importlib.import_module(module_name)
         except ImportError as error:
@@ -89,10 +138,11 @@ def missing_seams() -> Iterator[str]:
             continue
         for owner_name, names in owners.items():
             owner = getattr(module, owner_name, None) if owner_name else module
-            absent = [name for name in names.split() if not hasattr(owner, name)]
+            known = fields_of(owner) if owner and owners is FIELDS.get(module_name) else dir(owner)
+            absent = [name for name in names.split() if name not in known]
             yield from (".".join(filter(None, [module_name, owner_name, n])) for n in absent)
             if module_name == "ray.tune.tune" and not absent:
-                known = module.run.__code__.co_varnames + module.run.__code__.co_cellvars
+                known = [*module.run.__code__.co_varnames, *module.run.__code__.co_cellvars]
                 yield from (f"tune.run's {name}" for name in _RUN_VARIABLES if name not in known)
 
 
@@ -152,7 +202,7 @@ UNRESOLVED_CONFIG = "_Trial__unresolved_config"
 #: Older Rays leave this chain in the searcher's state. It holds each iterator a second time, and
 #: a resume would advance that copy.
 TRIAL_CHAIN = "_trial_iter"
-PICKLE_FALLBACK = "CLOUDPICKLE_FALLBACK"
+PICKLE_FALLBACK = {"_type": "CLOUDPICKLE_FALLBACK"}
 
 # Up to 2.42, Tune's own SyncConfig only raises, and Train's is the one to use.
 _tune_sync_config = _load("ray.tune", "SyncConfig")

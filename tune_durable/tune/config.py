@@ -1,4 +1,4 @@
-"""`DurableSyncConfig`, and which config applies to an experiment."""
+"""The options of a durable experiment, and which of them apply."""
 
 import copy
 import difflib
@@ -6,7 +6,9 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, SupportsIndex
+from typing import Any
+
+from ray.tune import Callback
 
 from tune_durable import options
 from tune_durable.errors import OptionError
@@ -28,19 +30,8 @@ _RETIRED = {
 
 
 @dataclass(init=False)
-class DurableSyncConfig(compat.SyncConfig):
-    """Makes the experiment that is given it durable.
-
-    Args:
-        sync_period: Seconds between refreshes of Tune's usual files, artifacts and mirrors.
-        sync_timeout: Seconds that a worker, or the end of the run, waits for absent storage.
-        sync_artifacts, sync_artifacts_on_checkpoint: As in Ray's `SyncConfig`.
-        commit_period: Seconds between commits while something changes.
-        lease_timeout: Seconds of silence after which another driver may take over.
-        auto_resume: Whether running the script again, with the same `name`, continues the run.
-        mirrors: Further places that follow the experiment.
-        local_checkpoints: Checkpoints to keep on the driver's machine.
-    """
+class Config(compat.SyncConfig):
+    """The values alone. `DurableSyncConfig` describes them, and also switches the hooks on."""
 
     sync_period: float = 30.0
     sync_timeout: float = 1800.0
@@ -89,38 +80,23 @@ class DurableSyncConfig(compat.SyncConfig):
         self.local_checkpoints = local_checkpoints
         #: On a config that was loaded with an experiment: the mirrors that could not be stored.
         self._lost_mirrors: list[str] | None = None
-        _arm()
 
     @property
-    def _was_stored(self) -> bool:
+    def was_stored(self) -> bool:
         return self._lost_mirrors is not None
 
-    def __bool__(self) -> bool:
-        # Ray tests a sync config's truth before it uses one. That is how a config made before
-        # `uninstall()` still takes effect.
-        _arm()
-        return True
+    def __copy__(self) -> "Config":
+        return self.like(self)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        from tune_durable.tune import pickling
-
-        return pickling.reduce_for_storage(self) or (_revive, (vars(self),))
-
-    def __copy__(self) -> "DurableSyncConfig":
-        return _revive(self.__dict__)
+    @classmethod
+    def like(cls, other: "Config") -> "Config":
+        made = cls()
+        made.__dict__.update(vars(other))
+        return made
 
 
-def _arm() -> None:
-    from tune_durable.tune import hooks  # The hooks need this module, so not at the top.
-
-    hooks.arm()
-
-
-def _revive(state: dict[str, Any]) -> DurableSyncConfig:
-    _arm()  # Under Ray Client, this is the first that the remote driver hears of us.
-    config = DurableSyncConfig.__new__(DurableSyncConfig)
-    config.__dict__.update(state)
-    return config
+class OptIn(Callback):
+    """The kind of callback that makes its experiment durable."""
 
 
 def plain_config(config: Any) -> Any:
@@ -128,7 +104,7 @@ def plain_config(config: Any) -> Any:
     return compat.SyncConfig(**{name: getattr(config, name) for name in _RAY_FIELDS})
 
 
-def to_stored(config: DurableSyncConfig) -> dict[str, Any]:
+def to_stored(config: Config) -> dict[str, Any]:
     """What a bare resume needs of it, less whatever may hold credentials."""
     stored = {n: getattr(config, n) for n in (*_RAY_FIELDS, "commit_period", "lease_timeout")}
     safe = [mirror for mirror in config.mirrors if not mirror.may_hold_credentials]
@@ -143,18 +119,18 @@ def _lasting(target: str) -> str:
     return target if "://" in target else os.path.abspath(os.path.expanduser(target))
 
 
-def from_stored(stored: dict[str, Any]) -> DurableSyncConfig:
+def from_stored(stored: dict[str, Any]) -> Config:
     settings = dict(stored)
     lost, local = settings.pop("lost_mirrors"), settings.pop("local_checkpoints")
     mirrors = [Mirror(target, timeout=timeout) for target, timeout in settings.pop("mirrors")]
-    config = DurableSyncConfig(
+    config = Config(
         mirrors=mirrors, local_checkpoints=local and LocalCheckpoints(**local), **settings
     )
     config._lost_mirrors = lost
     return config
 
 
-def warn_of_lost_mirrors(config: DurableSyncConfig) -> None:
+def warn_of_lost_mirrors(config: Config) -> None:
     for label in config._lost_mirrors or []:
         logger.warning(
             "The mirror to %s is not running: it may hold credentials, so it was not stored. Give "
@@ -168,27 +144,27 @@ class Installation:
     """What `install()` has set for the whole process."""
 
     active: bool = False
-    config: DurableSyncConfig | None = None
+    config: Config | None = None
 
 
 installation = Installation()
 
 
-def applicable(given: Any, forced: bool = False) -> DurableSyncConfig | None:
+def applicable(given: Any, forced: bool = False) -> Config | None:
     """The config for an experiment that was `given` this one, or None if it has not opted in.
 
     The script's own comes first, then the installed one, then the one stored with the experiment.
     """
-    durable = isinstance(given, DurableSyncConfig)
-    if durable and (not given._was_stored or installation.config is None):
-        chosen: DurableSyncConfig = given
+    durable = isinstance(given, Config)
+    if durable and (not given.was_stored or installation.config is None):
+        chosen: Config = given
         return chosen
     if not (installation.active or forced):
         return None
-    chosen = copy.copy(installation.config) if installation.config else DurableSyncConfig()
+    chosen = copy.copy(installation.config) if installation.config else Config()
     if isinstance(given, dict):
         given = compat.SyncConfig(**given)
-    defaults = DurableSyncConfig() if durable else compat.SyncConfig()
+    defaults = Config() if durable else compat.SyncConfig()
     for name in _RAY_FIELDS if given is not None else ():
         left_open = not durable or getattr(chosen, name) == getattr(defaults, name)
         if left_open and getattr(given, name) != getattr(defaults, name):

@@ -183,7 +183,7 @@ def reduce_for_storage(value: Any) -> Any:
     if not (storing := _storing.get()):
         return None
     binding, for_view = storing
-    if isinstance(value, config.DurableSyncConfig):
+    if isinstance(value, config.Config):
         if for_view:
             return object.__new__, (compat.SyncConfig,), vars(config.plain_config(value))
         return bind, ("config", config.to_stored(value))
@@ -220,8 +220,10 @@ class _Call:
         return self._recipe
 
 
-def pickle_of_call(function: Callable[..., Any], *arguments: Any) -> bytes:
-    return pickle.dumps(_Call(function, *arguments), protocol=4)
+def pickle_of_call(module: str, function: str, *arguments: Any) -> bytes:
+    """By its name, so that nothing need import it until the pickle is loaded."""
+    given = pickle.dumps(arguments, protocol=3)[2:-1]
+    return f"\x80\x03c{module}\n{function}\n".encode("latin-1") + given + b"R."
 
 
 def _is_filesystem(kind: Any) -> bool:
@@ -248,7 +250,7 @@ class _Pickler(cloudpickle.CloudPickler):
 
     def _reduce(self, kind: Any, value: Any) -> Any:
         binding = self._binding
-        if issubclass(kind, compat.StorageContext):
+        if issubclass(kind, compat.StorageContext | config.Config):
             return reduce_for_storage(value)
         if _is_filesystem(kind):
             if value is binding.location.filesystem and not self._for_view:

@@ -1,0 +1,1 @@
+"""On the driver, while a search runs: its controller and its state manager."""

@@ -1,0 +1,190 @@
+"""The life of a run. Each stage is a type, which holds only what exists by then.
+
+    Opened ──claim──▶ Claimed ──start──▶ Running ──seal──▶ Sealed ──flush──▶ Flushed
+    has read,         has the lease;     commits           has its last      all is in
+    and may refuse    trials are loaded                    moment            storage
+
+From any stage after the first, `release` lets go of the experiment.
+"""
+
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tune_durable.figures import Meter
+from tune_durable.journal import layout, records
+from tune_durable.journal.moment import Change
+from tune_durable.storage.retry import RetryingStore
+from tune_durable.threads import parallel_map
+from tune_durable.transfer import session, upload_marks
+from tune_durable.transfer.batch import Batch
+from tune_durable.tune import compat
+from tune_durable.tune.driver import beginning
+from tune_durable.tune.driver.followers import Goal, local_goal, make_followers
+from tune_durable.tune.driver.pace import Pace
+from tune_durable.tune.pickling import Binding
+from tune_durable.tune.resume import continuing
+from tune_durable.tune.resume.launch import Launch, Origin
+from tune_durable.tune.resume.opening import Opening
+from tune_durable.tune.resume.resumption import Resumed
+from tune_durable.tune.state.capture import Capture, Loop
+from tune_durable.tune.state.parts import Search
+from tune_durable.tune.state.tuner import TUNER, TunerState
+
+_RELEASE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Opened:
+    launch: Launch
+    binding: Binding
+    store: RetryingStore
+    opening: Opening
+
+    @classmethod
+    def read(cls, launch: Launch, binding: Binding) -> "Opened":
+        store = binding.location.open()
+        return cls(launch, binding, store, Opening.read(store, binding, launch))
+
+    def claim(self, search: Search, goal: Goal, meters: Mapping[str, Meter]) -> "Claimed":
+        launch, binding, store, opening = self.launch, self.binding, self.store, self.opening
+        storage = binding.storage
+        if opening.moment and opening.origin:
+            storage._timestamp = opening.origin.timestamp
+        storage.staging_suffix = f"_{secrets.token_hex(3)}"
+        scratch = Path(f"{storage.experiment_driver_staging_path}_scratch")
+        followers = make_followers(
+            storage.config, binding.location, goal, scratch, meters["mirror"]
+        )
+        hold = session.Claimed(store, scratch, storage.config.lease_timeout, meters)
+        try:
+            if not opening.is_current(store):
+                opening = Opening.read(store, binding, launch)
+            opening.warn_of_earlier_run(store)
+            capture = Capture(search, binding, opening.moment, scratch, meters["capture"])
+            capture.references.keep_best(*local_goal(followers))
+            storage.driver, storage.on_change = hold.lease.driver, capture.book.mark_dirty
+            origin = opening.origin_for(launch, search, storage._timestamp)
+            resumed = continuing.load(opening, launch, origin, store, capture, scratch)
+        except BaseException:
+            release(hold)
+            raise
+        name = layout.new_session(opening.entries, hold.lease.driver.epoch, time.time())
+        return Claimed(launch, opening, origin, goal, followers, hold, capture, resumed, name)
+
+
+@dataclass(frozen=True)
+class Claimed:
+    launch: Launch
+    opening: Opening
+    origin: Origin
+    goal: Goal
+    followers: list[session.Follower]
+    hold: session.Claimed
+    capture: Capture
+    resumed: Resumed | None
+    #: What this driver's state files are named after.
+    session_name: str
+
+    def start(self, loop: Loop, pace: Pace) -> "Running":
+        """Stores the first snapshot. Tune fills the searcher only after building its controller."""
+        opening, capture, storage = self.opening, self.capture, self.capture.binding.storage
+        if opening.moment:
+            capture.parts.restore_random(opening.moment)
+        record = beginning.run_record(opening, self.goal)
+        first = capture.take(loop)
+        first.repairs = self.resumed.repairs if self.resumed else set()
+        first.change.records[records.RUN] = records.dump(vars(record))
+        if not opening.moment:
+            first.change.records |= beginning.fixed(self.origin, self.launch, capture.binding)
+        files = {compat.STORAGE_MARKER: b""}
+        if tuner := beginning.tuner_state(self.launch, opening, storage):
+            first.change.records[TUNER] = tuner.stored
+            files[layout.TUNER_FILE] = tuner.unfinished_file()
+        threads = self.hold.run(opening.run, opening.moment, pace.view_period, self.followers)
+        threads.submit(first)
+        threads.flush_journal(time.monotonic() + storage.config.sync_timeout)
+        parallel_map(lambda path: self.hold.store.put(path, files[path]), files)
+        return Running(self.hold, threads, capture, pace, record, tuner, self.session_name)
+
+
+@dataclass(frozen=True)
+class Running:
+    hold: session.Claimed
+    threads: session.Running
+    capture: Capture
+    pace: Pace
+    record: records.RunRecord
+    tuner: TunerState | None
+    session_name: str
+
+    def commit(self, loop: Loop, with_view: bool, last: bool = False) -> None:
+        """Hands a capture to the threads, and does not wait for storage."""
+        batch = self.capture.take(loop, last, self.session_name if with_view else None)
+        self.pace.note(batch, self.capture)
+        if batch.change or batch.rendered or self.threads.writer.garbage_awaits_commit:
+            self.threads.submit(batch)
+
+    def seal(self, loop: Loop | None) -> "Sealed":
+        """In the middle of an event there is no `loop` to capture, and the last commit stands."""
+        if loop:
+            self.commit(loop, with_view=True, last=True)
+        return Sealed(self.hold, self, bool(loop and loop.is_finished), bool(loop))
+
+
+@dataclass(frozen=True)
+class Sealed:
+    hold: session.Claimed
+    run: Running
+    is_finished: bool
+    #: Whether what callbacks write from now on still belongs to the last moment.
+    takes_files: bool
+
+    def flush(self, deadline: float) -> "Flushed":
+        run, threads, capture = self.run, self.run.threads, self.run.capture
+        if self.takes_files:
+            threads.submit(capture.staging.take())
+        if self.is_finished:
+            threads.flush_journal(deadline)
+            self._sweep_uploads(deadline)
+        flushed = threads.flush(deadline, capture.binding.storage.config.sync_artifacts)
+        # Only now is it finished: the word promises that Tune's usual files are exact.
+        record = records.dump(vars(replace(run.record, finished=self.is_finished)))
+        flushed.commit(Change({records.RUN: record, records.FIGURES: run.pace.figures()}), deadline)
+        if self.is_finished and run.tuner:
+            flushed.publish(layout.TUNER_FILE, run.tuner.finished_file(), deadline)
+        return Flushed(flushed, capture, self.is_finished)
+
+    def _sweep_uploads(self, deadline: float) -> None:
+        """Releases what lost workers have uploaded, and drops the marks that prove nothing more."""
+        threads, book = self.run.threads, self.run.capture.book
+        store = self.hold.store.with_options(deadline - time.monotonic())
+        marks = upload_marks.list_marks(store)
+        book.note_strays(marks)
+        threads.submit(Batch(Change(self.run.capture.references.changes(None))))
+        threads.flush_journal(deadline)
+        self.hold.lease.check()
+        upload_marks.drop(store, marks, keep={m for some in book.strays.values() for m in some})
+
+
+@dataclass(frozen=True)
+class Flushed:
+    threads: session.Flushed
+    capture: Capture
+    is_finished: bool
+
+    def await_followers(self, deadline: float | None) -> None:
+        """Without a deadline, each has its own timeout."""
+        self.threads.flush_followers(deadline)
+        # What a follower was reading, or had yet to copy, could not be deleted before.
+        if self.is_finished:
+            self.capture.references.keep_best(None, None)
+        later = time.monotonic() + self.capture.binding.storage.config.sync_timeout
+        self.threads.commit(Change(self.capture.references.changes(None)), deadline or later)
+
+
+def release(hold: session.Claimed, tell: bool = True) -> None:
+    """With `tell`, the next driver need not wait out the lease."""
+    hold.release(time.monotonic() + _RELEASE_SECONDS, tell)

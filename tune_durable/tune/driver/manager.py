@@ -1,0 +1,184 @@
+"""`DurableExperimentStateManager`: takes a run through the stages of `life`, as Tune calls it."""
+
+import atexit
+import logging
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tune_durable.errors import LeaseLostError, TuneDurableError
+from tune_durable.figures import Diagnosis, PhaseFigures, diagnose
+from tune_durable.transfer.session import new_meters
+from tune_durable.tune import compat
+from tune_durable.tune.driver.followers import Goal
+from tune_durable.tune.driver.life import Claimed, Opened, Running, Sealed, release
+from tune_durable.tune.driver.pace import Pace
+from tune_durable.tune.pickling import Binding
+from tune_durable.tune.resume.launch import Launch
+from tune_durable.tune.state.capture import Loop
+from tune_durable.tune.state.parts import Search
+
+logger = logging.getLogger(__name__)
+
+Look = Callable[[], Loop]
+#: The managers that hold an experiment, each with its stage and its view of its controller.
+_holders: dict["DurableExperimentStateManager", tuple[Claimed | Running | Sealed, Look]] = {}
+
+
+class DurableExperimentStateManager(compat.ExperimentStateManager):
+    """Replaces Tune's manager: captures what changed, and leaves storage to other threads.
+
+    Tune's controller builds it for each experiment that has opted in.
+    """
+
+    def __init__(self, *, storage: Any, checkpoint_period: Any, **unused_by_us: Any) -> None:
+        super().__init__(storage=storage, checkpoint_period=checkpoint_period)
+        self.config, self.meters = storage.config, new_meters()
+        # Whoever has set TUNE_GLOBAL_CHECKPOINT_S gets at least that pace.
+        most = math.inf if self._auto_checkpoint_enabled else self._checkpoint_period
+        periods = min(self.config.commit_period, most), min(self.config.sync_period, most)
+        self.pace = Pace(*periods, self._slow_sync_threshold, self.meters)
+        self.in_step = False
+        self._thread = threading.current_thread()
+        self._errors: list[Exception] = []
+
+    @property
+    def figures(self) -> dict[str, PhaseFigures]:
+        """What each phase of syncing has cost so far."""
+        return {phase: meter.read() for phase, meter in self.meters.items()}
+
+    def diagnosis(self) -> Diagnosis | None:
+        return diagnose(self.figures)
+
+    @property
+    def stage(self) -> Claimed | Running | Sealed | None:
+        """None while it holds no experiment."""
+        return _holders[self][0] if self in _holders else None
+
+    def open(self, launch: Launch, search: Search, goal: Goal, look: Look) -> Claimed:
+        _drop_leftovers(self._storage.experiment_fs_path)
+        opened = Opened.read(launch, Binding(self._storage.location, self._storage))
+        _holders[self] = (claimed := opened.claim(search, goal, self.meters)), look
+        return claimed
+
+    def start(self) -> None:
+        if isinstance(stage := self.stage, Claimed):
+            look = _holders[self][1]
+            with self.abandoning_on_error():
+                _holders[self] = stage.start(look(), self.pace), look
+
+    def sync_up_experiment_state(
+        self, save_fn: Callable[[], None] | None = None, force: bool = False, wait: bool = False
+    ) -> None:
+        """Tune calls this after each step. Unless told to `wait`, it never waits for storage."""
+        self.start()
+        if not isinstance(run := self.stage, Running):
+            return
+        now = time.monotonic()
+        if force or (now >= self.pace.next_capture and not run.threads.busy):
+            run.commit(_holders[self][1](), with_view=force or now >= self.pace.next_view)
+            self._warn_if_slow(run)
+        if wait:
+            try:
+                run.threads.flush_journal(now + self.config.sync_timeout)
+                run.threads.flush_view(now + self.config.sync_timeout)
+            except Exception as error:
+                self._errors.append(error)  # Tune only logs it; `close` raises it.
+                raise
+
+    def on_trial_checkpoint(self, trial: Any) -> None:
+        """Ray forces a sync here, lest its state name a deleted checkpoint. Ours cannot."""
+
+    def flush_journal(self, timeout: float) -> None:
+        self.sync_up_experiment_state(force=True)
+        if isinstance(run := self.stage, Running):
+            run.threads.flush_journal(time.monotonic() + timeout)
+
+    def raise_if_failed(self) -> None:
+        if self.stage and (error := self.stage.hold.crew.error):
+            raise error
+
+    def seal(self, consistent: bool = True) -> None:
+        """Takes the last moment, before Tune marks whatever still runs as finished."""
+        if not self.stage or isinstance(self.stage.hold.crew.error, LeaseLostError):
+            consistent = False
+        if consistent:
+            self.start()
+        if isinstance(run := self.stage, Running):
+            look = _holders[self][1]
+            _holders[self] = run.seal(look() if consistent else None), look
+
+    def close(self, timeout: float | None = None) -> None:
+        """Stores all that is left and lets go of the experiment. Raises if that falls short."""
+        if not isinstance(sealed := self.stage, Sealed):
+            self.abandon()
+            return
+        del _holders[self]
+        in_flight = sys.exc_info()[1]
+        deadline = time.monotonic() + (timeout or self.config.sync_timeout)
+        try:
+            if self._errors:
+                raise self._errors[0]
+            flushed = sealed.flush(deadline)
+            self._warn_if_slow(sealed.run)
+            if sealed.hold.followers:
+                flushed.await_followers(deadline if timeout else None)
+        except BaseException as error:
+            release(sealed.hold, tell=False)
+            if isinstance(error, LeaseLostError):
+                if not isinstance(in_flight, LeaseLostError):
+                    raise
+                return
+            rescue = Path(f"{self._storage.experiment_driver_staging_path}_unsent")
+            failure = sealed.run.threads.flush_error(error, rescue)
+            if isinstance(error, Exception):
+                raise failure from (None if isinstance(error, TuneDurableError) else error)
+            logger.error("%s", failure)
+            raise
+        release(sealed.hold)
+
+    def abandon(self) -> None:
+        """Lets go without a last capture."""
+        if self in _holders:
+            release(_holders.pop(self)[0].hold)
+
+    @contextmanager
+    def abandoning_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.abandon()
+            raise
+
+    @property
+    def is_running(self) -> bool:
+        """False if its controller was dropped, or is driven by hand and now stands still."""
+        elsewhere = self._thread is not threading.current_thread() and self._thread.is_alive()
+        return self.in_step or elsewhere
+
+    def _warn_if_slow(self, run: Running) -> None:
+        if not run.hold.store.health.had_outage:  # An outage has had its own warning.
+            self.pace.warn_if_slow(run.capture)
+
+
+def _drop_leftovers(path: str | None) -> None:
+    for each in list(_holders):
+        if not each.is_running and path in (None, each._storage.experiment_fs_path):
+            each.abandon()
+
+
+def any_running() -> bool:
+    _drop_leftovers(None)
+    return bool(_holders)
+
+
+@atexit.register
+def _stop_uploads() -> None:
+    # A request cannot be made this late, and one under way would crash the interpreter's exit.
+    for stage, _ in list(_holders.values()):
+        release(stage.hold, tell=False)

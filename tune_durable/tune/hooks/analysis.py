@@ -1,0 +1,87 @@
+"""Lets `ExperimentAnalysis` read a journal: a few requests in all, not several for each trial."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import pandas
+from ray.tune.experiment import Trial
+
+from tune_durable.journal import layout, reader
+from tune_durable.tune import config
+from tune_durable.tune.resume import finding
+from tune_durable.tune.state import loading
+from tune_durable.tune.state.trials import load_trials
+from tune_durable.tune.worker.context import DurableStorage, binding_at
+
+_MOST_READS = 5
+
+
+def initialize(
+    original: Callable[..., None],
+    analysis: Any,
+    experiment_checkpoint_path: Any,
+    *,
+    storage_filesystem: Any = None,
+    trials: Any = None,
+    **defaults: Any,
+) -> None:
+    place = experiment_checkpoint_path
+    for_plain_ray = str(place).endswith(".json") or (
+        trials and not isinstance(getattr(trials[0], "storage", None), DurableStorage)
+    )
+    read = None if for_plain_ray else _read(place, storage_filesystem)
+    if not read:
+        original(analysis, place, storage_filesystem=storage_filesystem, trials=trials, **defaults)
+        return
+    (location, _, moment), logs = read
+    if not trials:
+        binding = binding_at(location)
+        with loading.explained(moment, binding):
+            trials = [tracked.trial for tracked in load_trials(moment, binding, stub=True)]
+        for trial in trials:
+            if trial.status == Trial.RUNNING:
+                trial.status = Trial.PENDING  # As plain Ray loads it.
+
+    def read_rows() -> dict[str, Any]:
+        frames = {}
+        for trial in trials:
+            if (log := logs.get(f"{trial.relative_logdir}/{layout.RESULT_FILE}")) is not None:
+                frames[trial.trial_id] = _frame(log)
+            elif (
+                trial.run_metadata.last_result
+                and f"{trial.relative_logdir}/{layout.PROGRESS_FILE}" in moment.file_sizes
+            ):
+                frames[trial.trial_id] = analysis._fetch_trial_dataframe(trial)
+            else:
+                frames[trial.trial_id] = pandas.DataFrame()
+        return frames
+
+    # Given the name of a state file, Ray looks for none; these two then stand in for its reading.
+    vars(analysis).update(_load_trials=list, _fetch_trial_dataframes=read_rows)
+    try:
+        state_file = (location / layout.state_file("journal")).path
+        original(
+            analysis, state_file, storage_filesystem=location.filesystem, trials=trials, **defaults
+        )
+    finally:
+        del analysis._load_trials, analysis._fetch_trial_dataframes
+
+
+def _read(place: Any, filesystem: Any) -> tuple[finding.Found, dict[str, bytes]] | None:
+    for reads_left in reversed(range(_MOST_READS)):
+        if not (found := finding.find_journal(place, filesystem, config.installation.active)):
+            break
+        try:
+            return found, reader.read_files(
+                found.store, found.moment, lambda path: path.endswith(f"/{layout.RESULT_FILE}")
+            )
+        except reader.VanishedError:  # A live driver has compacted it.
+            if not reads_left:
+                raise
+    return None
+
+
+def _frame(log: bytes) -> Any:
+    rows = json.loads(b"[%b]" % b",".join(log.splitlines()))
+    return pandas.json_normalize(rows, sep="/") if rows else pandas.DataFrame()

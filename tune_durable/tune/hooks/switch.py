@@ -1,0 +1,226 @@
+"""Every change that we make to Ray, in one list.
+
+Each hook asks first whether its experiment has opted in, and otherwise calls Ray's own code with
+the same arguments. Building a `DurableSyncConfig` arms them; `uninstall` removes them.
+"""
+
+import copy
+import functools
+import inspect
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, SupportsIndex
+
+from ray.tune import ExperimentAnalysis, Tuner
+from ray.tune.experiment import Experiment, Trial
+from ray.tune.logger import CSVLoggerCallback, JsonLoggerCallback, LoggerCallback, TBXLoggerCallback
+
+from tune_durable.errors import OptionError
+from tune_durable.tune import compat, config, pickling
+from tune_durable.tune.driver import controller, manager
+from tune_durable.tune.hooks import analysis, calls, tuner
+from tune_durable.tune.worker import context
+
+Replace = Callable[[Any], Any]
+_ABSENT = object()
+_lock = threading.RLock()
+_originals: list[tuple[Any, str, Any]] = []
+
+
+def _around(hook: Callable[..., Any]) -> Replace:
+    """Replaces a function by one that calls `hook(original, ...)`."""
+
+    def replace(original: Any) -> Any:
+        function = original.__func__ if isinstance(original, classmethod) else original
+
+        @functools.wraps(function)
+        def hooked(*arguments: Any, **keywords: Any) -> Any:
+            return hook(function, *arguments, **keywords)
+
+        return classmethod(hooked) if isinstance(original, classmethod) else hooked
+
+    return replace
+
+
+def _hooks() -> Iterator[tuple[Any, str, Replace]]:
+    # The controller brings the state manager, and the storage context the syncer.
+    if compat.HAS_PLUGIN_POINT:
+        plugin = SimpleNamespace(controller_class=controller.class_for, storage=_storage_for)
+        yield compat.TuneController, "plugin", lambda _: plugin
+    else:
+        yield compat.TuneController, "__init__", _around(_initialize_controller)
+        yield Experiment, "__init__", _around(_initialize_experiment)
+    # Tuner: `tuner.pkl` is written under the lease, and a restore reads the journal.
+    yield compat.tuner_internal_module, "StorageContext", tuner.StorageForTuner
+    yield compat.tuner_internal_module, "run", _around(tuner.run_for_tuner)
+    yield compat.TunerInternal, "_restore_from_path_or_uri", _around(_restore_tuner)
+    yield Tuner, "can_restore", _around(tuner.can_restore)
+    yield ExperimentAnalysis, "__init__", _around(analysis.initialize)
+    # Capture: changes are noticed, deletes deferred, and credentials kept out of pickles.
+    yield Trial, "invalidate_json_state", _around(calls.note_change)
+    yield (
+        compat.checkpoint_manager_module,
+        "_delete_fs_path",
+        _around(calls.delete_or_release),
+    )
+    yield compat.StorageContext, "__reduce_ex__", _around(calls.reduce_storage)
+    yield compat.actor_manager_module, "random", calls.Shuffler
+    # Logs only ever grow, and are never fetched from storage.
+    yield LoggerCallback, "_restore_from_remote", _around(calls.restore_from_remote)
+    yield CSVLoggerCallback, "_setup_trial", _around(calls.set_up_csv)
+    yield JsonLoggerCallback, "update_config", _around(calls.write_params)
+    yield TBXLoggerCallback, "log_trial_start", _around(calls.start_tensorboard)
+    # Ray's own local writes outlast a passing PermissionError.
+    yield Trial, "init_local_path", _around(calls.patiently)
+    yield JsonLoggerCallback, "log_trial_start", _around(calls.patiently)
+    yield compat.trial_module, "open", lambda _: calls.open_file
+    yield compat.pbt_module, "open", lambda _: calls.open_file
+    # Workers restore in parallel, and wait for absent storage.
+    yield compat.checkpoint_module, "_download_from_fs_path", _around(calls.download_checkpoint)
+    yield compat.trainable_module, "_exists_at_fs_path", _around(calls.checkpoint_exists)
+    # Ray Client: the installed config travels to the remote driver.
+    yield compat.tune_module, "_force_on_current_node", _around(_carry_installed_config)
+    yield compat.tuner_module, "_force_on_current_node", _around(_carry_installed_config)
+    # Our messages appear with Tune's, at its level.
+    yield logging.getLogger("tune_durable"), "parent", lambda _: logging.getLogger("ray.tune")
+
+
+def arm() -> None:
+    with _lock:
+        if _originals:
+            return
+        for owner, name, replace in _hooks():
+            _originals.append((owner, name, vars(owner).get(name, _ABSENT)))
+            setattr(owner, name, replace(inspect.getattr_static(owner, name, None)))
+
+
+class DurableSyncConfig(config.Config):
+    """Makes the experiment that is given it durable.
+
+    Args:
+        sync_period: Seconds between refreshes of Tune's usual files, artifacts and mirrors.
+        sync_timeout: Seconds that a worker, or the end of the run, waits for absent storage.
+        sync_artifacts, sync_artifacts_on_checkpoint: As in Ray's `SyncConfig`.
+        commit_period: Seconds between commits while something changes.
+        lease_timeout: Seconds of silence after which another driver may take over.
+        auto_resume: Whether running the script again, with the same `name`, continues the run.
+        mirrors: Further places that follow the experiment.
+        local_checkpoints: Checkpoints to keep on the driver's machine.
+    """
+
+    @functools.wraps(config.Config.__init__, assigned=())
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        arm()  # Also when unpickled: under Ray Client, the remote driver has heard of nothing else.
+
+    def __bool__(self) -> bool:
+        # Ray tests a sync config's truth before it uses one. That is how a config made before
+        # `uninstall()` still takes effect.
+        arm()
+        return True
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return pickling.reduce_for_storage(self) or (DurableSyncConfig, (), vars(self))
+
+
+def arrive(plain_class: Any, state: dict[str, Any], driver: tuple[int, str] | None) -> Any:
+    """What a storage context unpickles to in another process."""
+    if driver:
+        arm()
+    return context.rebuild(plain_class, state, driver)
+
+
+def install(sync_config: DurableSyncConfig | None = None) -> None:
+    """Makes every Tune experiment in this process durable. Calling it again is harmless.
+
+    Args:
+        sync_config: The options for experiments that are not given a `DurableSyncConfig`.
+    """
+    if sync_config is not None and not isinstance(sync_config, DurableSyncConfig):
+        raise OptionError(
+            f"install() takes a DurableSyncConfig, not a {type(sync_config).__name__}."
+        )
+    with _lock:
+        arm()
+        config.installation.active = True
+        config.installation.config = sync_config or config.installation.config
+
+
+def uninstall() -> None:
+    """Undoes `install`, and leaves Ray exactly as it was."""
+    with _lock:
+        if manager.any_running():
+            raise OptionError(
+                "A durable experiment is running. Call uninstall() after it has ended."
+            )
+        config.installation.active, config.installation.config = False, None
+        while _originals:
+            owner, name, original = _originals.pop()
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+def _initialize_controller(original: Callable[..., None], self: Any, **arguments: Any) -> None:
+    durable = (
+        None
+        if isinstance(self, controller.DurableController)
+        else controller.class_for(type(self), arguments)
+    )
+    if durable:
+        self.__class__ = durable
+        controller.DurableController.__init__(self, **arguments)
+    else:
+        original(self, **arguments)
+
+
+def _storage_for(plain_class: Any, **arguments: Any) -> Any:
+    if settings := config.applicable(arguments.get("sync_config")):
+        return context.DurableStorage.create(plain_class, settings, **arguments)
+    return plain_class(**arguments)
+
+
+def _initialize_experiment(
+    original: Callable[..., None], self: Any, *given: Any, **named: Any
+) -> None:
+    self._storage_context_cls = functools.partial(_storage_for, self._storage_context_cls)
+    try:
+        original(self, *given, **named)
+    finally:
+        del self._storage_context_cls
+
+
+def _restore_tuner(original: Callable[..., None], self: Any, **arguments: Any) -> None:
+    tuner.restore(original, self, **arguments)
+    if isinstance(stored := self._run_config.sync_config, config.Config):
+        self._run_config.sync_config = DurableSyncConfig.like(stored)
+
+
+def _carry_installed_config(original: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    remote = original(*given, **named)
+    if not config.installation.active:
+        return remote
+
+    def chosen(given: Any) -> config.Config:
+        return DurableSyncConfig.like(config.applicable(given) or given)
+
+    def call(**arguments: Any) -> Any:
+        if "sync_config" in arguments:
+            arguments["sync_config"] = chosen(arguments["sync_config"])
+        elif "restore_path" in arguments:
+            arguments["resume_config"] = copy.copy(arguments["resume_config"])
+            setattr(arguments["resume_config"], tuner.CARRIED_CONFIG, chosen(None))
+        else:
+            run_config = arguments["run_config"] = copy.copy(
+                arguments["run_config"] or compat.RunConfig()
+            )
+            run_config.sync_config = chosen(run_config.sync_config)
+        return remote.remote(**arguments)
+
+    # `run_experiments` passes its arguments by position, and has no place for a config.
+    return SimpleNamespace(
+        remote=lambda *args, **kw: remote.remote(*args, **kw) if args else call(**kw)
+    )

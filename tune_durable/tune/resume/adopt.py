@@ -1,0 +1,157 @@
+"""Takes over an experiment as plain Ray left it: finished, stopped or killed."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ray.tune.experiment import Trial
+from ray.tune.result import TRAINING_ITERATION
+
+from tune_durable.errors import ResumeError, TuneDurableError
+from tune_durable.journal import layout
+from tune_durable.storage import local_files
+from tune_durable.storage.base import Store, check_path
+from tune_durable.storage.credentials import redact
+from tune_durable.storage.names import inside
+from tune_durable.threads import parallel_map
+from tune_durable.transfer.inventory import Inventory
+from tune_durable.transfer.staging import is_log
+from tune_durable.tune import compat
+from tune_durable.tune.pickling import Binding
+from tune_durable.tune.resume.launch import Launch
+from tune_durable.tune.resume.resumption import Resumed, settle
+from tune_durable.tune.rules.progress import Mark
+from tune_durable.tune.state import logs, placeholders
+from tune_durable.tune.state.capture import Capture
+from tune_durable.tune.state.tracked import Tracked
+
+logger = logging.getLogger(__name__)
+
+_OTHER_TRIAL_FILES = ("params.json", "error.txt", layout.SET_ASIDE_FILE)
+
+
+def adopt(
+    state_file: str, store: Store, capture: Capture, launch: Launch, scratch: Path
+) -> Resumed:
+    inventory = Inventory(store.list("", recursive=True))
+    try:
+        trials = _load_state(state_file, store, inventory, capture, scratch)
+    except TuneDurableError:
+        raise
+    except Exception as error:
+        raise ResumeError(
+            redact(
+                f"Plain Ray's {store.label}/{state_file} does not load "
+                f"({type(error).__name__}: {error}). Nothing was started. If it is damaged, move "
+                "it away to resume from the state before it; else use the Ray that wrote it."
+            )
+        ) from error
+    folders = {trial.relative_logdir for trial in trials}
+    paths = [path for path in inventory.file_sizes if _is_tunes_file(path, folders)]
+    by_folder: dict[str, dict[str, bytes]] = {}
+    for path, data in zip(paths, parallel_map(store.get, paths), strict=True):
+        folder, _, name = path.rpartition("/")
+        by_folder.setdefault(folder, {})[name] = data = _whole_part(name, data)
+        local_files.write_tail(inside(capture.staging.root, path), 0, data)
+    loaded = [capture.book.add(trial) for trial in trials]
+    for tracked in loaded:
+        _take_stock(tracked, by_folder.get(tracked.trial.relative_logdir, {}), capture, inventory)
+        tracked.pass_stored(inventory)
+    logger.info("Adopting the experiment that plain Ray stored in %s.", state_file)
+    return settle(loaded, capture, inventory, launch.actions, launch.resolvers, False, store.label)
+
+
+def _load_state(
+    state_file: str, store: Store, inventory: Inventory, capture: Capture, scratch: Path
+) -> list[Any]:
+    state, search = compat.load_plain_state(store.get(state_file)), capture.parts.search
+    capture.agenda.total_time = state["runner_data"].get("_total_time", 0)
+    capture.agenda.iteration = state["runner_data"].get("_iteration", 0)
+    capture.parts.use_stopper(state["runner_data"].get("_stopper", search.stopper))
+    session = state_file.removeprefix("experiment_state-").removesuffix(".json")
+    for path in inventory.file_sizes:
+        if "/" not in path and path != state_file and Path(path).stem.endswith(session):
+            local_files.write_tail(inside(scratch, path), 0, store.get(path))
+    if search.searcher.has_checkpoint(str(scratch)):
+        search.searcher.restore_from_dir(str(scratch))
+    else:
+        logger.warning("Plain Ray stored no searcher state, so no further trials are suggested.")
+        search.searcher.set_finished()
+    if search.callbacks.can_restore(str(scratch)):
+        search.callbacks.restore_from_dir(str(scratch))
+    trials = []
+    for trial_state, metadata in state["trial_data"]:
+        trial = Trial.from_json_state(trial_state)
+        trial.restore_run_metadata(metadata)
+        unresolved = getattr(trial, compat.UNRESOLVED_CONFIG)
+        setattr(trial, compat.UNRESOLVED_CONFIG, placeholders.from_json(unresolved))
+        _move_here(trial, capture.binding)
+        trials.append(trial)
+    return trials
+
+
+def _move_here(trial: Any, binding: Binding) -> None:
+    """Ray's own move misses a checkpoint that is borrowed from another trial."""
+    old, manager = trial.storage, trial.run_metadata.checkpoint_manager
+    for result in {*manager._checkpoint_results, manager._latest_checkpoint_result} - {None}:
+        if result.checkpoint and result.checkpoint.path.startswith(f"{old.experiment_fs_path}/"):
+            new = binding.location / result.checkpoint.path[len(old.experiment_fs_path) + 1 :]
+            result.checkpoint = type(result.checkpoint)(path=new.path, filesystem=new.filesystem)
+    folder = trial.relative_logdir and check_path(trial.relative_logdir)
+    trial.storage = binding.storage.for_trial(folder, old.current_checkpoint_index)
+    trial.init_local_path()
+
+
+def _is_tunes_file(path: str, trial_folders: set[str]) -> bool:
+    folder, _, name = path.rpartition("/")
+    if not folder:
+        return name.startswith("pbt_") and name.endswith(".txt")
+    return folder in trial_folders and (is_log(name) or name in _OTHER_TRIAL_FILES)
+
+
+def _whole_part(name: str, data: bytes) -> bytes:
+    """Plain Ray uploads a log while it grows, so it may end in the middle of a row."""
+    if name.startswith(layout.EVENTS_PREFIX):
+        return data[: max((end for _, end in logs.event_steps(data)), default=0)]
+    return data[: data.rfind(b"\n") + 1] if is_log(name) else data
+
+
+def _take_stock(
+    tracked: Tracked, files: Mapping[str, bytes], capture: Capture, inventory: Inventory
+) -> None:
+    """Works out what we would have noted along the way."""
+    manager, progress = tracked.manager, tracked.progress
+    rows = files.get(layout.RESULT_FILE, b"").splitlines(keepends=True)
+    progress.logged = len(rows)
+    everything = capture.book.mark(tracked)
+    # Plain Ray deletes a checkpoint before its state says so.
+    manager._checkpoint_results = [
+        result
+        for result in manager._checkpoint_results
+        if (path := capture.binding.path_of(result)) is None or inventory.is_whole(path, None)
+    ]
+    ended = tracked.trial.status == Trial.TERMINATED
+    iterations = [] if ended else [json.loads(row).get(TRAINING_ITERATION, 0) for row in rows]
+    for result in manager._checkpoint_results:
+        mark = everything if ended else _mark_at(result.metrics, iterations, files)
+        tracked.fresh[result] = mark
+    latest = progress.anchor = manager._latest_checkpoint_result
+    if latest:
+        borrowed = not (capture.binding.path_of(latest) or "").startswith(
+            f"{tracked.trial.relative_logdir}/"
+        )
+        progress.mark = (
+            everything if borrowed or ended else _mark_at(latest.metrics, iterations, files)
+        )
+    # The scheduler starts blank, and needs every step from here on.
+    progress.deliver_all_again()
+    capture.book.index_checkpoints(tracked)
+
+
+def _mark_at(metrics: Mapping[str, Any], iterations: list[Any], files: Mapping[str, bytes]) -> Mark:
+    iteration = metrics.get(TRAINING_ITERATION, 0)
+    count = max((n for n, seen in enumerate(iterations, start=1) if seen <= iteration), default=0)
+    own = {name: data for name, data in files.items() if is_log(name)}
+    return Mark(count, logs.sizes_after(own, {}, count, metrics))

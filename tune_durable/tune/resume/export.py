@@ -1,0 +1,187 @@
+"""Writes plain Ray's layout from the journal, so that Ray without this package can resume it."""
+
+import json
+import time
+from collections.abc import Sequence
+
+from tune_durable.errors import OptionError, StorageError
+from tune_durable.experiment import require_moment
+from tune_durable.journal import layout, records
+from tune_durable.journal.lease import BEATS_PER_TIMEOUT, Lease
+from tune_durable.journal.moment import GARBAGE, Moment
+from tune_durable.journal.reader import VanishedError, read_files, read_moment
+from tune_durable.storage.base import Entry, Store
+from tune_durable.storage.location import Location
+from tune_durable.threads import Job, parallel_map
+from tune_durable.transfer import namesakes
+from tune_durable.transfer.committer import deleted_files
+from tune_durable.transfer.folders import copy_file, empty_folders
+from tune_durable.transfer.inventory import Inventory
+from tune_durable.transfer.staging import is_log
+from tune_durable.transfer.upload_marks import marks_among
+from tune_durable.tune import compat
+from tune_durable.tune.config import Config
+from tune_durable.tune.resume.resumption import fall_back_if_gone
+from tune_durable.tune.state import loading, logs, parts
+from tune_durable.tune.state.state_file import StateFiles
+from tune_durable.tune.state.tracked import Tracked
+from tune_durable.tune.state.trials import load_trials, read_manifests
+from tune_durable.tune.state.tuner import TunerState
+from tune_durable.tune.worker.context import binding_at
+
+_MOST_TRIES = 5
+
+
+def export_experiment(
+    source: Location,
+    destination: Location | None,
+    run: int | None = None,
+    before_damage: bool = False,
+) -> str:
+    """Exports to `destination`, or in place; returns a summary for people."""
+    store = source.open()
+    if (
+        destination
+        and destination.open().label == store.label
+        and destination.filesystem.equals(source.filesystem)
+    ):
+        destination = None
+    moment = require_moment(store, run, before_damage)
+    if destination:
+        if destination.open().list():
+            raise OptionError(f"{destination.open().label} is not empty. Export to a new folder.")
+        if destination.open().label.startswith(f"{store.label}/"):
+            raise OptionError(
+                f"{destination.open().label} lies inside the experiment. Export to another place."
+            )
+        destination.open().check_root()
+        return _export_copy(store, moment, destination, before_damage)
+    newest = None if before_damage else read_moment(store)
+    if not newest or newest.head.run != moment.head.run:
+        raise OptionError(
+            "An earlier run or moment cannot be exported in place. Give a new folder."
+        )
+    if plain_state := layout.newer_plain_state(store.list(), moment):
+        return f"Plain Ray has continued {store.label} ({plain_state}), so it needs no export."
+    timeout = Config().lease_timeout
+    lease = Lease.acquire(store, timeout)
+    problems: list[Exception] = []
+    heartbeat = Job("lease", lease.beat, problems.append, timeout / BEATS_PER_TIMEOUT)
+    try:
+        summary = _export(store, require_moment(store), source, lease.driver.epoch, lease)
+    finally:
+        heartbeat.stop(timeout)
+        lease.release()
+    if problems:
+        raise problems[0]
+    return summary
+
+
+def _export_copy(source: Store, moment: Moment, place: Location, before_damage: bool) -> str:
+    """A live driver may delete what is being copied; then the next moment is tried."""
+    target = place.open()
+    for _ in range(_MOST_TRIES):
+        problem: Exception | None = None
+        try:
+            summary = _export(source, moment, place, moment.head.driver.epoch)
+            exported = Inventory(target.list("", recursive=True))
+            kept = records.read_checkpoints(moment).values()
+            lost = sum(not exported.is_whole(each.path, each.files) for each in kept)
+            if not lost:
+                return summary
+        except (FileNotFoundError, VanishedError) as error:
+            problem = error
+        newer = require_moment(source, moment.head.run, before_damage)
+        if newer.head == moment.head and not problem:
+            return f"{summary} {lost} of their checkpoints are missing or incomplete in storage."
+        # The folder was empty before, so all in it is ours.
+        for entry in target.list():
+            target.delete_folder(entry.path) if entry.is_folder else target.delete([entry.path])
+        if newer.head == moment.head and problem:
+            raise problem
+        moment = newer
+    raise StorageError(
+        f"{source.label} releases checkpoints faster than they can be copied. Export it once its "
+        "driver has stopped."
+    )
+
+
+def _export(
+    source: Store, moment: Moment, place: Location, epoch: int, lease: Lease | None = None
+) -> str:
+    target = place.open()
+    listing = source.list("", recursive=True)
+    inventory = Inventory(listing)
+    binding = binding_at(place)
+    session = layout.new_session(listing if lease else [], epoch, time.time())
+    files = read_files(source, moment)
+    manifests = read_manifests(moment)
+    with loading.explained(moment, binding, source.label):
+        loaded = load_trials(moment, binding, stub=True)
+        for tracked in loaded:
+            if tracked.trial.status != "TERMINATED":
+                fall_back_if_gone(tracked, inventory, manifests)
+            _ready_for_plain_ray(tracked, inventory, files)
+        rest = parts.stored_for_plain_ray(moment, binding, session)
+        renders = StateFiles(binding).render([each.trial for each in loaded], rest, lags=False)
+        state_files = {path: render() for path, render in renders.items()}
+        if tuner := TunerState.of_moment(moment, place):
+            state_files[layout.TUNER_FILE] = tuner.plain
+    if lease:
+        lease.check()
+    else:
+        _copy_unjournaled(source, target, listing, moment)
+    parallel_map(lambda path: target.put(namesakes.safe_path(path), files[path]), files)
+    namesakes.bring_home(target, moment, lease.check if lease else lambda: None)
+    target.put(compat.STORAGE_MARKER, b"")
+    for path, data in state_files.items():  # In order: each makes the one before it count.
+        target.put(path, data)
+    unfinished = sum(not tracked.trial.is_finished() for tracked in loaded)
+    return (
+        f"Exported run {moment.head.run} to {target.label}: {len(loaded)} trials, {unfinished} "
+        "unfinished. Ray can read and resume it without tune_durable."
+    )
+
+
+def _ready_for_plain_ray(tracked: Tracked, inventory: Inventory, files: dict[str, bytes]) -> None:
+    """Plain Ray would reuse checkpoint numbers, and count the steps past the checkpoint twice."""
+    trial = tracked.trial
+    trial.stub = False
+    tracked.pass_stored(inventory)
+    if trial.is_finished() or not trial.checkpoint:  # It may go on from a state of its own.
+        return
+    if tracked.progress.statistics:
+        tracked.set_statistics(tracked.progress.statistics)
+    folder = trial.relative_logdir
+    names = [path.removeprefix(f"{folder}/") for path in files if path.startswith(f"{folder}/")]
+    for name in logs.tunes_own(filter(is_log, names)):
+        path = f"{folder}/{name}"
+        keep = tracked.progress.mark.sizes.get(name, 0)
+        files[path], rest = files[path][:keep], files[path][keep:]
+        if rest and path.endswith(layout.RESULT_FILE):
+            aside = f"{folder}/{layout.SET_ASIDE_FILE}"
+            files[aside] = files.get(aside, b"") + rest
+            rows = files[path].splitlines()
+            tag = {"experiment_tag": trial.experiment_tag}
+            trial.run_metadata.last_result = {**json.loads(rows[-1]), **tag} if rows else {}
+
+
+def _copy_unjournaled(
+    source: Store, target: Store, listing: Sequence[Entry], moment: Moment
+) -> None:
+    """All else in the trials' folders, but for checkpoints of ours that no trial refers to."""
+    trials = records.read_trials(moment)
+    folders = {trial.folder for trial in trials}
+    ours = {mark.checkpoint for mark in marks_among(listing)}
+    ours.update(moment.under(GARBAGE), moment.under(records.RELEASED))
+    unwanted = ours - records.referenced_checkpoints(moment, trials)
+    journaled = {*map(namesakes.safe_path, moment.file_sizes), *deleted_files(moment)}
+
+    def belongs(path: str) -> bool:
+        if (match := records.CHECKPOINT_PATH.match(path)) and match["folder"] in unwanted:
+            return False
+        return "/" in path and path.partition("/")[0] in folders and path not in journaled
+
+    paths = [entry.path for entry in listing if not entry.is_folder and belongs(entry.path)]
+    parallel_map(lambda path: copy_file(source, target, path), paths)
+    parallel_map(target.make_folder, filter(belongs, empty_folders(listing)))

@@ -1,0 +1,59 @@
+"""Finds the journal of an experiment that Ray is about to open."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from tune_durable.errors import OptionError, StorageError
+from tune_durable.journal import layout
+from tune_durable.journal.moment import Moment
+from tune_durable.journal.names import ROOT
+from tune_durable.storage.location import Location, locate
+from tune_durable.storage.retry import RetryingStore
+
+logger = logging.getLogger(__name__)
+
+
+class Found(NamedTuple):
+    location: Location
+    store: RetryingStore
+    moment: Moment
+
+
+_found: ContextVar[Found | None] = ContextVar("found", default=None)
+
+
+@contextmanager
+def already_found(found: Found) -> Iterator[None]:
+    """Spares `find_journal` a second read."""
+    token = _found.set(found)
+    try:
+        yield
+    finally:
+        _found.reset(token)
+
+
+def looks_durable(place: Any, filesystem: Any) -> bool:
+    """False also for a place that cannot be listed: that is for plain Ray to report."""
+    try:
+        return any(entry.name == ROOT for entry in locate(place, filesystem).open().list())
+    except (OptionError, StorageError) as error:
+        logger.debug("Leaving this place to Ray: %s", error)
+        return False
+
+
+def find_journal(place: Any, filesystem: Any, must_open: bool) -> Found | None:
+    """The experiment's last moment, unless it is plain Ray's, or plain Ray has continued it."""
+    if found := _found.get():
+        return found
+    if not must_open and not looks_durable(place, filesystem):
+        return None
+    location = locate(place, filesystem)
+    store = location.open()
+    entries = store.list()
+    moment = layout.stored_moment(store, entries)
+    if not moment or layout.newer_plain_state(entries, moment):
+        return None
+    return Found(location, store, moment)

@@ -1,0 +1,95 @@
+"""How an experiment was started, and what of that stays fixed for the whole run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray.tune import ResumeConfig
+
+from tune_durable.journal import records
+from tune_durable.tune import compat
+from tune_durable.tune.rules import settings
+from tune_durable.tune.rules.plan import Actions
+from tune_durable.tune.rules.space import Space
+from tune_durable.tune.state.parts import Search
+from tune_durable.tune.state.placeholders import Resolvers
+from tune_durable.tune.state.searcher import searchers_inside
+from tune_durable.tune.state.space import describe
+
+ORIGIN = f"{records.PICKLE}origin"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the script has asked for, with what `tune.run` does not tell its controller."""
+
+    resume_config: Any
+    resolvers: Resolvers
+    experiments: tuple[Any, ...] = ()
+    mode: str | None = None
+    is_named: bool = True
+    #: `resume="AUTO"`. A controller that is driven by hand has always behaved so, too.
+    may_start_fresh: bool = True
+    tuner: Any = None
+
+    @classmethod
+    def find(cls, storage: Any, resume_config: Any, resolvers: Resolvers | None) -> "Launch":
+        frame = compat.calling_frame("run", compat.tune_module)
+        variables = frame.f_locals if frame else {}
+        experiments = tuple(variables.get("experiments", ()))
+        if not experiments or experiments[0].storage is not storage:
+            return cls(resume_config, resolvers or {})
+        return cls(
+            resume_config,
+            resolvers or {},
+            experiments,
+            variables["mode"],
+            bool(variables["name"]) or variables["run_or_experiment"] is variables["experiments"],
+            str(variables["resume"]).upper().startswith("AUTO"),
+            compat.calling_tuner(frame),
+        )
+
+    @property
+    def actions(self) -> Actions:
+        asked = self.resume_config or ResumeConfig()
+        return Actions(asked.unfinished.value, asked.errored.value, asked.finished.value)
+
+    @property
+    def is_restore(self) -> bool:
+        """Then its settings are the stored ones, and not the script's."""
+        return self.tuner is not None and self.tuner._is_restored
+
+    @property
+    def spec(self) -> dict[str, Any] | None:
+        return self.experiments[0].spec if len(self.experiments) == 1 else None
+
+    @property
+    def space(self) -> Space | None:
+        return describe(self.spec["config"], self.resolvers) if self.spec else None
+
+    def settings(self, search: Search) -> settings.Settings:
+        """Call it before a stored state has been put into the scheduler and the rest."""
+        if not (spec := self.spec):
+            return {}
+        found = settings.of_trials(
+            spec["stop"], spec["checkpoint_config"], spec["max_failures"], spec["log_to_file"]
+        )
+        names = "time_budget_s", "export_formats", "resources_per_trial"
+        found |= settings.of_values({name: spec[name] for name in names})
+        for searcher in search.searcher, *searchers_inside(search.searcher):
+            found |= settings.of_object("searcher", searcher)
+        found.pop("the searcher's searcher", None)
+        found |= settings.of_object("scheduler", search.scheduler)
+        return found | settings.of_object("stopper", search.stopper)
+
+
+@dataclass
+class Origin:
+    """Stored once for a run, as a plain dict."""
+
+    #: Names the workers' working directories, which a resume on the same cluster finds again.
+    timestamp: str
+    #: What lay in the experiment's folder before this run. Its trials must not use these names.
+    taken_names: list[str] = field(default_factory=list)
+    space: dict[Any, Any] | None = None
+    #: The settings that it began with, as text.
+    settings: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,109 @@
+"""Decides how a run begins: new, resumed or adopted. It refuses before it writes."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tune_durable.errors import OptionError
+from tune_durable.journal import layout
+from tune_durable.journal.moment import Moment
+from tune_durable.journal.names import ROOT, ObjectName, list_objects
+from tune_durable.storage.base import Entry, Store
+from tune_durable.tune.pickling import Binding
+from tune_durable.tune.resume.launch import ORIGIN, Launch, Origin
+from tune_durable.tune.rules import space
+from tune_durable.tune.state import loading
+from tune_durable.tune.state.parts import Search
+
+logger = logging.getLogger(__name__)
+
+
+def missing_name() -> OptionError:
+    return OptionError(
+        "auto_resume=True finds the experiment by its name, and none is given. "
+        "Set RunConfig(name=...), or tune.run(name=...)."
+    )
+
+
+@dataclass
+class Opening:
+    """What lies in the experiment's folder, and what of it this driver continues."""
+
+    entries: Sequence[Entry]
+    objects: dict[ObjectName, int]
+    #: The moment to resume from, or plain Ray's state file to adopt, or neither.
+    moment: Moment | None = None
+    plain_state: str | None = None
+    origin: Origin | None = None
+
+    @classmethod
+    def read(cls, store: Store, binding: Binding, launch: Launch) -> "Opening":
+        auto_resume = binding.storage.config.auto_resume
+        if auto_resume and not launch.is_named:
+            raise missing_name()
+        if not (entries := store.list()):
+            store.check_root()
+        opening = cls(entries, list_objects(store) if any(e.name == ROOT for e in entries) else {})
+        if launch.resume_config is None and not auto_resume:
+            return opening
+        moment = layout.stored_moment(store, entries)
+        # A state file with no journal beside it is an export, which is adopted all the same.
+        exported = None if moment else max(layout.state_files(entries), default=None)
+        opening.plain_state = exported or layout.newer_plain_state(entries, moment)
+        if moment:
+            with loading.explained(moment, binding):
+                opening.origin = Origin(**binding.loads(moment.records[ORIGIN]))
+            opening.moment = None if opening.plain_state else moment
+        elif not opening.plain_state and not (launch.may_start_fresh or auto_resume):
+            raise layout.no_experiment(store)
+        if spaces := opening.spaces_to_compare(launch, auto_resume):
+            space.check_unchanged(*spaces, store.label)
+        return opening
+
+    @property
+    def run(self) -> int:
+        if self.moment:
+            return self.moment.head.run
+        return max((name.run for name in self.objects), default=0) + 1
+
+    def spaces_to_compare(
+        self, launch: Launch, auto_resume: bool
+    ) -> tuple[space.Space, space.Space] | None:
+        """The stored and the given search space, if the script has been run again as a whole."""
+        stored, given = self.origin.space if self.origin else None, launch.space
+        if auto_resume and not launch.is_restore and stored is not None:
+            return None if given is None else (stored, given)
+        return None
+
+    def origin_for(self, launch: Launch, search: Search, timestamp: str) -> Origin:
+        """The stored one, or that of a new run."""
+        if self.moment and self.origin:
+            return self.origin
+        described = launch.space
+        if launch.is_restore:  # It need not be given the search space.
+            described = self.origin.space if self.origin else described or None
+        taken = sorted(entry.name for entry in self.entries)
+        return Origin(timestamp, taken, described, launch.settings(search))
+
+    def is_current(self, store: Store) -> bool:
+        """Whether the last holder wrote nothing between our reading and our claim."""
+        return list_objects(store) == self.objects
+
+    def warn_of_earlier_run(self, store: Store) -> None:
+        if (
+            self.moment
+            or self.plain_state
+            or not (self.objects or layout.state_files(self.entries))
+        ):
+            return
+        earlier = (
+            f"`tune-durable export EXP DEST --run {self.run - 1}` copies it to where it resumes"
+            if self.objects
+            else "ExperimentAnalysis opens it by its experiment_state file"
+        )
+        logger.warning(
+            "%s already holds an experiment, and a new run starts beside it. The earlier run stays "
+            "whole: %s. To continue a run instead, use auto_resume=True or Tuner.restore.",
+            store.label,
+            earlier,
+        )

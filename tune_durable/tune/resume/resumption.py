@@ -1,0 +1,143 @@
+"""Loads a stored moment into Tune's objects, and settles what becomes of each trial."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ray.tune.experiment import Trial
+
+from tune_durable.journal import records
+from tune_durable.journal.behind import copy_behind
+from tune_durable.journal.moment import Moment
+from tune_durable.journal.reader import read_files
+from tune_durable.storage.base import Store
+from tune_durable.transfer.checkpoints import Manifest
+from tune_durable.transfer.inventory import Inventory
+from tune_durable.transfer.upload_marks import marks_among
+from tune_durable.tune.rules import plan
+from tune_durable.tune.state import space
+from tune_durable.tune.state.capture import Capture
+from tune_durable.tune.state.placeholders import Resolvers
+from tune_durable.tune.state.tracked import Tracked
+from tune_durable.tune.state.trials import load_trials, read_manifests
+
+logger = logging.getLogger(__name__)
+
+RESOLVERS = f"{records.PICKLE}resolvers"
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """What the controller is to take over."""
+
+    trials: list[Tracked]
+    #: Unfinished trials that were not to be resumed, and now count as terminated.
+    cut_short: list[Any]
+    continuing_folders: set[str]
+    has_scheduler: bool
+    resolvers: Resolvers
+    inventory: Inventory
+    #: The files that are missing or old in the view.
+    repairs: set[str] = field(default_factory=set)
+    #: Trial folders that no commit names, by their names without the date.
+    begun_folders: dict[str, str] = field(default_factory=dict)
+
+
+def undated(folder: str) -> str:
+    return re.sub(r"_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d\Z", "", folder)
+
+
+def fall_back_if_gone(
+    tracked: Tracked, inventory: Inventory, manifests: Mapping[str, Manifest]
+) -> None:
+    """Gives a trial whose checkpoint storage lacks its newest surviving one, or none."""
+
+    def is_whole(path: str) -> bool:
+        return inventory.is_whole(path, manifests[path].files if path in manifests else None)
+
+    if (lost := tracked.latest_path) is None or is_whole(lost):
+        return
+    newest = tracked.fall_back(is_whole)
+    outcome = f"continues from {newest}" if newest else "starts again"
+    logger.warning(
+        "The checkpoint %s is missing or incomplete, so trial %s %s.", lost, tracked.trial, outcome
+    )
+
+
+def from_journal(
+    moment: Moment, store: Store, capture: Capture, actions: plan.Actions, resolvers: Resolvers
+) -> Resumed:
+    for name, problem in moment.dropped.items():
+        logger.warning(
+            "%s is damaged (%s) and is passed over. The experiment resumes from %s, the last "
+            "whole commit.",
+            name,
+            problem,
+            moment.head,
+        )
+    listing, retries = store.list("", recursive=True), actions.errored == "resume"
+    if error := copy_behind(records.read_trials(moment), listing, store.label, retries):
+        raise error
+    inventory, loaded = Inventory(listing), load_trials(moment, capture.binding)
+    capture.book.add_loaded(loaded)
+    capture.book.manifests = read_manifests(moment)
+    has_scheduler = capture.parts.restore(moment, loaded)
+    if not resolvers and RESOLVERS in moment.records:
+        resolvers = capture.binding.loads(moment.records[RESOLVERS])
+    # Tune's resolvers fail on finding a value where they expect their placeholder.
+    resolvers = {k: group for k, group in resolvers.items() if k not in capture.agenda.moved_paths}
+    for tracked in loaded:
+        passed, trial = tracked.pass_stored(inventory), tracked.trial
+        may_be_uploading = trial.status == Trial.RUNNING or not capture.agenda.stopped_cleanly
+        if not trial.is_finished() and may_be_uploading:
+            tracked.give_up_numbers(passed)
+    resumed = settle(loaded, capture, inventory, actions, resolvers, has_scheduler, store.label)
+    capture.book.note_strays(marks_among(listing))
+    ended = {each.trial.relative_logdir for each in loaded} - resumed.continuing_folders
+    is_open = {path: path.partition("/")[0] not in ended for path in moment.file_sizes}
+    capture.staging.restore(read_files(store, moment, is_open.__getitem__))
+    stored = inventory.file_sizes
+    folders = sorted(each.path for each in listing if each.is_folder and "/" not in each.path)
+    return replace(
+        resumed,
+        repairs={p for p, size in moment.file_sizes.items() if is_open[p] or stored.get(p) != size},
+        begun_folders={undated(f): f for f in folders if not capture.staging.has_trial(f)},
+    )
+
+
+def settle(
+    loaded: list[Tracked],
+    capture: Capture,
+    inventory: Inventory,
+    actions: plan.Actions,
+    resolvers: Resolvers,
+    has_scheduler: bool,
+    label: str,
+) -> Resumed:
+    """Carries out each trial's fate. The adoption of plain Ray's state ends here too."""
+    waiting = capture.agenda.waiting
+    fates = [plan.fate(t.trial.status, actions, waiting.get(t.trial.trial_id)) for t in loaded]
+    continuing, cut_short = [], []
+    for tracked, fate in zip(loaded, fates, strict=True):
+        trial = tracked.trial
+        capture.staging.add_trial(trial.relative_logdir)
+        if fate.waits_to:
+            waiting[trial.trial_id] = fate.waits_to
+        if fate.is_cut_short:
+            trial.set_status(Trial.TERMINATED)
+            tracked.progress.given_up = []  # It will never supersede them.
+            cut_short.append(trial)
+        if fate.continues:
+            continuing.append(tracked)
+            fall_back_if_gone(tracked, inventory, capture.book.manifests)
+        if fate.continues or fate.waits_to:
+            space.refresh_objects(trial, resolvers)
+            capture.book.mark_dirty(trial)
+        if not has_scheduler:
+            tracked.progress.pending = None
+    standings = ((each.progress, each.trial.checkpoint is not None) for each in continuing)
+    logger.info("Resuming %s. %s", label, plan.summary(fates, standings))
+    folders = {tracked.trial.relative_logdir for tracked in continuing}
+    return Resumed(loaded, cut_short, folders, has_scheduler, resolvers, inventory)

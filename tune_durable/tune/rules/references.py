@@ -1,0 +1,85 @@
+"""Commit, then delete: which checkpoints are still referred to, and which may go."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tune_durable.journal import records
+from tune_durable.journal.moment import GARBAGE, Moment
+from tune_durable.transfer.upload_marks import UploadMark
+
+
+class Standing(NamedTuple):
+    """How far a trial has come for good: by its last checkpoint, or by its end."""
+
+    step: float
+    number: float
+
+
+def superseded(strays: Iterable[UploadMark], standing: Standing) -> list[UploadMark]:
+    """Of one trial's marked uploads that no commit named, those that it has since passed."""
+    return [
+        mark
+        for mark in strays
+        if mark.step <= standing.step
+        and records.checkpoint_index(mark.checkpoint) < standing.number
+    ]
+
+
+class References:
+    """Counts references to checkpoints, by their paths from the experiment's folder."""
+
+    def __init__(self, base: Moment | None = None) -> None:
+        self._counts: Counter[str] = Counter()
+        self._of_scheduler = records.read_scheduler_checkpoints(base) if base else set()
+        self._stored = set(base.under(records.RELEASED)) if base else set()
+        self._released = set(self._stored)
+        self._stored_best = self._best = records.read_best_checkpoint(base) if base else None
+        self._goal: tuple[str, str] | None = None
+
+    def keep_best(self, metric: str | None, mode: str | None) -> None:
+        """Holds on to the best checkpoint so far, which could come and go between two commits."""
+        self._goal = (metric, mode) if metric and mode else None
+        self._best = self._best if self._goal else None
+
+    def offer(self, checkpoint: records.CheckpointRecord) -> None:
+        if self._goal:
+            rivals = filter(None, [self._best, checkpoint])
+            self._best = records.best_of(rivals, lambda each: each.metrics, *self._goal)
+
+    def add(self, path: str | None) -> None:
+        if path:
+            self._counts[path] += 1
+
+    def drop(self, path: str | None) -> None:
+        if path:
+            self._counts[path] -= 1
+            if not self._counts[path]:
+                del self._counts[path]
+
+    def counts(self, path: str) -> bool:
+        return path in self._counts
+
+    def release(self, path: str) -> None:
+        """It is deleted once nothing refers to it."""
+        self._released.add(path)
+
+    def changes(self, of_scheduler: Iterable[str] | None) -> dict[str, bytes | None]:
+        """Records for the next commit. Call it after all references of that commit are counted."""
+        changed: dict[str, bytes | None] = {}
+        if of_scheduler is not None and (paths := set(of_scheduler)) != self._of_scheduler:
+            self._of_scheduler = paths
+            changed[records.SCHEDULER_CHECKPOINTS] = records.dump(sorted(paths))
+        if self._best is not self._stored_best:
+            self._stored_best = self._best
+            changed[records.BEST_CHECKPOINT] = (
+                records.dump(vars(self._best)) if self._best else None
+            )
+        held = self._of_scheduler | ({self._best.path} if self._best else set())
+        garbage = {path for path in self._released if path not in self._counts} - held
+        self._released -= garbage
+        changed.update({GARBAGE + path: b"" for path in garbage})
+        changed.update({records.RELEASED + path: None for path in self._stored - self._released})
+        changed.update({records.RELEASED + path: b"" for path in self._released - self._stored})
+        self._stored = set(self._released)
+        return changed

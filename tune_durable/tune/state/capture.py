@@ -1,0 +1,123 @@
+"""Takes one moment of the experiment on the control loop. Touches no storage."""
+
+import time
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tune_durable.figures import Meter, PhaseFigures
+from tune_durable.journal.moment import Moment
+from tune_durable.transfer.batch import Batch
+from tune_durable.transfer.staging import Staging
+from tune_durable.tune import compat
+from tune_durable.tune.pickling import Binding
+from tune_durable.tune.rules.references import References
+from tune_durable.tune.state.parts import Parts, Search, load_agenda
+from tune_durable.tune.state.state_file import StateFiles
+from tune_durable.tune.state.trials import TrialBook
+
+#: The share of the loop's time that capturing may take; past it, commits are spaced out.
+LOOP_SHARE = 0.02
+#: Callbacks and people may still look at the staged files of trials that have just ended.
+FINISHED_TRIALS_STAGED = 32
+_STATE_FILE_BYTES_PER_SECOND = 1 << 20
+
+
+class Loop(NamedTuple):
+    """What a capture needs of Tune's controller, at one moment."""
+
+    trials: Sequence[Any]
+    running: Collection[Any]
+    #: By trial id, the decisions that wait for a save.
+    decisions: Mapping[str, str]
+    total_time: float
+    iteration: int
+    started_at: float
+    is_finished: bool
+
+
+class Capture:
+    def __init__(
+        self, search: Search, binding: Binding, base: Moment | None, scratch: Path, meter: Meter
+    ) -> None:
+        self.binding = binding
+        self.agenda = load_agenda(base, binding)
+        self.references = References(base)
+        self.staging = Staging(Path(binding.storage.experiment_driver_staging_path), base)
+        self.book = TrialBook(binding, self.references, self.staging)
+        self.parts = Parts(search, binding, self.agenda, scratch / "searcher", meter)
+        self._meter = meter
+        self._state_files = StateFiles(binding)
+        #: What a capture has taken so far. It waits here for the next if that one fails.
+        self._taken = Batch()
+        self._ended: deque[str] = deque()
+        self._costs: deque[float] = deque([0.0], maxlen=2)
+        self._view_cost = 0.0
+
+    @property
+    def least_period(self) -> float:
+        """Only a cost that lasts stretches the period; a burst of new trials does not."""
+        return min(self._costs) / LOOP_SHARE
+
+    @property
+    def least_view_period(self) -> float:
+        return max(
+            2 * self._view_cost / LOOP_SHARE, self._state_files.size / _STATE_FILE_BYTES_PER_SECOND
+        )
+
+    def take(self, loop: Loop, last: bool = False, view_of: str | None = None) -> Batch:
+        """Everything that has changed, or after an error nothing: the next call has it all.
+
+        `last` says that this driver takes no further step. With `view_of`, the name of its
+        session, Tune's state files come too.
+        """
+        batch, finished = self._taken, last and loop.is_finished
+        with compat.datasets_by_lineage():
+            # The first entry sets up Ray's serializers, as Tune's first remote call would.
+            started, cpu_started = time.monotonic(), time.thread_time()
+            self._take_trials(batch, loop, everywhere=last)
+            # Waiting for the GIL or a core is no reason to commit less often.
+            trials_cost = time.thread_time() - cpu_started
+            parts_started = time.monotonic()
+            if batch.change.records or last:  # The loop's counter alone is not worth a commit.
+                self.agenda.iteration = loop.iteration
+            self.agenda.total_time, self.agenda.stopped_cleanly = loop.total_time, last
+            self.parts.capture(self.book.next_order, into=batch.change.records)
+            held = () if finished else self.parts.scheduler_checkpoints
+            batch.change.records.update(self.references.changes(held))
+            self._costs.append(trials_cost + time.monotonic() - parts_started)
+            self._meter.add(PhaseFigures(slowest={"the trials": trials_cost}))
+            self._meter.add_round(time.monotonic() - started)
+            self._state_files.are_outdated |= last or bool(batch.change.records)
+            if view_of and loop.trials and self._state_files.are_outdated:
+                self._render(batch, loop, view_of, lags=not finished)
+        self._taken, batch.queued_at = Batch(), time.monotonic()
+        return batch
+
+    def _take_trials(self, batch: Batch, loop: Loop, everywhere: bool) -> None:
+        book = self.book
+        changed = [book.tracked[trial_id] for trial_id in book.dirty]
+        for tracked in changed:
+            book.capture(tracked, tracked.pending_decision(loop.decisions))
+        trials = [*loop.running, *(tracked.trial for tracked in changed)]
+        batch.merge(self.staging.take(None if everywhere else {t.relative_logdir for t in trials}))
+        batch.change.records.update(book.take_unsent())
+        self._state_files.forget(book.dirty)
+        book.dirty = set()
+        for trial in (tracked.trial for tracked in changed):
+            if trial.is_finished() and trial.trial_id not in self.agenda.waiting:
+                batch.ended_folders.add(trial.relative_logdir)
+                self._ended.append(trial.relative_logdir)
+        while len(self._ended) > FINISHED_TRIALS_STAGED:
+            batch.staged_no_longer += self.staging.forget_logs(self._ended[0])
+            self._ended.popleft()
+
+    def _render(self, batch: Batch, loop: Loop, session: str, lags: bool) -> None:
+        started = time.thread_time()
+        sizes = self._state_files.metric_sizes(loop.trials)
+        batch.rendered = self._state_files.render(
+            loop.trials, self.parts.for_plain_ray(session, loop.started_at), lags
+        )
+        self._view_cost = time.thread_time() - started
+        self._meter.add(PhaseFigures(seconds=self._view_cost, largest=sizes))

@@ -1,0 +1,217 @@
+"""The state beside the trials: searcher, scheduler, stopper, callbacks and random generators."""
+
+import hashlib
+import logging
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from tune_durable.figures import Meter, PhaseFigures
+from tune_durable.journal import records
+from tune_durable.journal.moment import Moment
+from tune_durable.storage import local_files
+from tune_durable.tune.pickling import Binding
+from tune_durable.tune.rules.plan import Agenda
+from tune_durable.tune.state import loading
+from tune_durable.tune.state.searcher import SEARCHER, SearcherState, catch_up, stored_view_files
+from tune_durable.tune.state.state_file import PlainParts
+from tune_durable.tune.state.tracked import Tracked
+
+logger = logging.getLogger(__name__)
+
+SCHEDULER, STOPPER, CALLBACKS, RANDOM, CONTROLLER = (
+    records.PICKLE + name for name in ("scheduler", "stopper", "callbacks", "random", "controller")
+)
+_CONSEQUENCES = {
+    SEARCHER: "a resume finishes the trials that exist and suggests no more",
+    SCHEDULER: "a resume starts it blank, as plain Ray does",
+    STOPPER: "a resume starts it blank",
+    CALLBACKS: "a resume starts them blank",
+}
+
+
+def _get_state(thing: Any) -> Any:
+    return thing.__getstate__() if hasattr(thing, "__getstate__") else vars(thing)
+
+
+def _set_state(thing: Any, state: Any) -> None:
+    """In place, so that the script's own reference, and its current code, stay in use."""
+    if state and hasattr(thing, "__setstate__"):
+        thing.__setstate__(state)
+    elif state:
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        for name, value in {**(attributes or {}), **slots}.items():
+            object.__setattr__(thing, name, value)
+
+
+@dataclass
+class Search:
+    """Tune's objects that decide what runs."""
+
+    searcher: Any
+    scheduler: Any
+    stopper: Any
+    callbacks: Any
+
+
+def load_agenda(moment: Moment | None, binding: Binding) -> Agenda:
+    if not moment:
+        return Agenda()
+    with loading.explained(moment, binding):
+        return Agenda(**binding.loads(moment.records[CONTROLLER]))
+
+
+def stored_for_plain_ray(moment: Moment, binding: Binding, session: str) -> PlainParts:
+    """Like `Parts.for_plain_ray`, from records alone."""
+    stored, stopper = moment.records, None
+    with local_files.scratch_folder() as scratch:
+        files = stored_view_files(stored, binding, session, scratch / "searcher")
+    if STOPPER in stored:
+        binding.named["stopper"] = None
+        stopper = object.__new__(binding.loads(binding.loads(stored[STOPPER])[2]))
+        binding.named["stopper"] = stopper
+        _set_state(stopper, binding.loads(stored[STOPPER])[1])
+    callbacks = binding.loads(stored[CALLBACKS]) if CALLBACKS in stored else None
+    started_at = records.read_run(moment).started_at
+    return PlainParts(session, started_at, load_agenda(moment, binding), files, callbacks, stopper)
+
+
+class Parts:
+    def __init__(
+        self, search: Search, binding: Binding, agenda: Agenda, scratch: Path, meter: Meter
+    ) -> None:
+        self.search, self._binding, self._agenda, self._meter = search, binding, agenda, meter
+        self._searcher = SearcherState(search.searcher, binding, scratch)
+        #: The checkpoints that the scheduler referred to at the last capture.
+        self.scheduler_checkpoints: set[str] = set()
+        self._next_order = 0
+        self._warned: set[str] = set()
+        self._digests: dict[str, bytes] = {}
+        self._classes: dict[str, bytes] = {}
+        self.use_stopper(search.stopper)
+
+    def use_stopper(self, stopper: Any) -> None:
+        self.search.stopper = stopper
+        self._objects = {SCHEDULER: self.search.scheduler, STOPPER: stopper}
+        self._binding.named.update(scheduler=self.search.scheduler, stopper=stopper)
+
+    def capture(self, next_order: int, into: dict[str, bytes | None]) -> None:
+        """Adds the records that differ from the last capture's. One that fails keeps its last."""
+        dumps = self._binding.dumps
+        captures: dict[str, Callable[[], Mapping[str, bytes]]] = {
+            SEARCHER: self._searcher.capture,
+            SCHEDULER: self._capture_scheduler,
+            STOPPER: lambda: self._capture_object(STOPPER),
+            CALLBACKS: lambda: {CALLBACKS: dumps(self.search.callbacks.get_state())},
+            RANDOM: lambda: {RANDOM: dumps((random.getstate(), numpy.random.get_state()))},
+            CONTROLLER: lambda: {CONTROLLER: dumps(vars(self._agenda))},
+        }
+        for part, capture in captures.items():
+            started = time.monotonic()
+            try:
+                stored = capture()
+            except Exception as error:
+                if part not in _CONSEQUENCES:
+                    raise
+                self._give_up(part, error)
+                continue
+            self._agenda.behind.pop(part, None)
+            name = f"the {part.removeprefix(records.PICKLE)}{' state' if part == RANDOM else ''}"
+            size = sum(map(len, stored.values()))
+            self._meter.add(
+                PhaseFigures(largest={name: size}, slowest={name: time.monotonic() - started})
+            )
+            for key, data in stored.items():
+                digest = hashlib.sha256(data).digest()
+                if self._digests.get(key) != digest:
+                    self._digests[key], into[key] = digest, data
+        self._next_order = next_order
+
+    def _capture_scheduler(self) -> dict[str, bytes]:
+        self._binding.checkpoints = set()
+        stored = self._capture_object(SCHEDULER)
+        self.scheduler_checkpoints, self._binding.checkpoints = self._binding.checkpoints, set()
+        return stored
+
+    def _capture_object(self, part: str) -> dict[str, bytes]:
+        thing = self._objects[part]
+        # The class is for `export` alone, so it is pickled apart and a resume does not load it.
+        if part not in self._classes:
+            self._classes[part] = self._binding.dumps(type(thing)) if part == STOPPER else b""
+        stored = (type(thing).__name__, _get_state(thing), self._classes[part])
+        return {part: self._binding.dumps(stored)}
+
+    def _give_up(self, part: str, error: Exception) -> None:
+        self._agenda.behind.setdefault(part, self._next_order)
+        if part not in self._warned:
+            self._warned.add(part)
+            logger.warning(
+                "The %s cannot be pickled (%s: %s). The run goes on, but for as long as that "
+                "lasts, %s. To keep that state, leave the offending attribute out in __getstate__.",
+                part.removeprefix(records.PICKLE),
+                type(error).__name__,
+                error,
+                "a resume finds its last good state"
+                if part in self._digests and part != SCHEDULER
+                else _CONSEQUENCES[part],
+            )
+
+    def for_plain_ray(self, session: str, started_at: float) -> PlainParts:
+        files, behind = {}, self._agenda.behind
+        try:
+            if SEARCHER not in behind:
+                files = self._searcher.view_files(session)
+        except Exception as error:
+            self._give_up(SEARCHER, error)
+        callbacks = None if CALLBACKS in behind else self.search.callbacks.get_state()
+        stopper = None if STOPPER in behind else self.search.stopper
+        return PlainParts(session, started_at, self._agenda, files, callbacks, stopper)
+
+    def restore(self, moment: Moment, trials: Sequence[Tracked]) -> bool:
+        """Says whether the scheduler has its state again."""
+        stored, behind, searcher = moment.records, self._agenda.behind, self.search.searcher
+        self.scheduler_checkpoints = records.read_scheduler_checkpoints(moment)
+        self._next_order = trials[-1].order + 1 if trials else 0
+        for part in _CONSEQUENCES.keys() & stored.keys():
+            self._digests[part] = hashlib.sha256(stored[part]).digest()
+        if SEARCHER not in stored:
+            logger.warning("The searcher was not stored, so %s.", _CONSEQUENCES[SEARCHER])
+            searcher.set_finished()
+        else:
+            self._searcher.restore(stored)
+        if SEARCHER in behind:
+            known = [each.trial for each in trials if each.order < behind[SEARCHER]]
+            catch_up(searcher, known, [each.trial for each in trials[len(known) :]])
+        # A scheduler that lags could wait for ever on a trial that has ended.
+        has_scheduler = SCHEDULER not in behind and self._restore_object(SCHEDULER, stored)
+        self._restore_object(STOPPER, stored)
+        if CALLBACKS in stored and (state := self._binding.loads(stored[CALLBACKS])):
+            self.search.callbacks.set_state(state)
+        return has_scheduler
+
+    def _restore_object(self, part: str, stored: Mapping[str, bytes]) -> bool:
+        """Whether the scheduler or the stopper now has its stored state."""
+        if part not in stored:
+            return False
+        thing = self._objects[part]
+        kind, state, _ = self._binding.loads(stored[part])
+        if kind != type(thing).__name__:
+            logger.warning(
+                "The experiment ran with a %s; the %s that it is now given starts blank.",
+                kind,
+                type(thing).__name__,
+            )
+            return False
+        _set_state(thing, state)
+        return True
+
+    def restore_random(self, moment: Moment) -> None:
+        with loading.explained(moment, self._binding):
+            of_python, of_numpy = self._binding.loads(moment.records[RANDOM])
+        random.setstate(of_python)
+        numpy.random.set_state(of_numpy)

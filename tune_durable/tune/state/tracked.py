@@ -1,0 +1,108 @@
+"""A trial, and what the journal needs to know of it beyond what Tune keeps."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ray.tune.experiment import Trial
+from ray.tune.result import TRAINING_ITERATION
+from ray.tune.schedulers import TrialScheduler
+
+from tune_durable.journal.records import checkpoint_index
+from tune_durable.transfer.inventory import Inventory
+from tune_durable.tune.rules.progress import START, Mark, Progress, Statistics
+from tune_durable.tune.rules.references import Standing
+from tune_durable.tune.worker.uploads import UPLOADS_IN_FLIGHT
+
+
+class Kept(NamedTuple):
+    """One entry of a trial's list of checkpoints."""
+
+    key: str
+    path: str | None
+    mark: Mark
+
+
+@dataclass
+class Tracked:
+    trial: Any
+    order: int
+    progress: Progress = field(default_factory=Progress)
+    kept: dict[Any, Kept] = field(default_factory=dict)
+    #: Checkpoints registered since the last capture, with their marks.
+    fresh: dict[Any, Mark] = field(default_factory=dict)
+    checkpoint_count: int = 0
+    latest_path: str | None = None
+
+    @property
+    def manager(self) -> Any:
+        return self.trial.run_metadata.checkpoint_manager
+
+    @property
+    def latest(self) -> Any:
+        return self.manager._latest_checkpoint_result
+
+    @property
+    def standing(self) -> Standing:
+        if self.trial.status == Trial.TERMINATED:
+            return Standing(self.trial.last_result.get(TRAINING_ITERATION, 0), math.inf)
+        step = self.latest.metrics.get(TRAINING_ITERATION, 0) if self.latest else 0
+        return Standing(step, checkpoint_index(self.latest_path))
+
+    def pending_decision(self, decisions: Mapping[str, str]) -> str | None:
+        trial = self.trial
+        if trial.status == Trial.RUNNING and trial.is_saving and not self.progress.replaying:
+            return str(decisions.get(trial.trial_id) or TrialScheduler.CONTINUE)
+        return self.progress.pending
+
+    def statistics(self) -> Statistics:
+        return _copy(self.trial.metric_analysis), frozen_windows(self.trial.metric_n_steps)
+
+    def set_statistics(self, statistics: Statistics) -> None:
+        self.trial.run_metadata.metric_analysis = _copy(statistics[0])
+        self.trial.run_metadata.metric_n_steps = live_windows(statistics[1])
+
+    def pass_stored(self, inventory: Inventory) -> list[int]:
+        """Moves its numbering past all stored checkpoints; returns the numbers passed."""
+        storage = self.trial.storage
+        stored = map(checkpoint_index, inventory.checkpoints_of(self.trial.relative_logdir))
+        beyond = [number for number in stored if number > storage.current_checkpoint_index]
+        storage.current_checkpoint_index = max([storage.current_checkpoint_index, *beyond])
+        return beyond
+
+    def give_up_numbers(self, passed: Iterable[int] = (), count: int = UPLOADS_IN_FLIGHT) -> None:
+        """Those `passed`, and its next ones: a worker that we lost sight of may be using them."""
+        first = self.trial.storage.current_checkpoint_index + 1
+        self.progress.given_up += [*passed, *range(first, first + count)]
+        self.trial.storage.current_checkpoint_index += count
+
+    def fall_back(self, is_good: Callable[[str], bool]) -> str | None:
+        """Keeps only its good checkpoints, goes back to the newest of them, and names that."""
+        good = {r: kept for r, kept in self.kept.items() if kept.path and is_good(kept.path)}
+        manager, progress = self.manager, self.progress
+        manager._checkpoint_results = [r for r in manager._checkpoint_results if r in good]
+        newest = max(good, key=lambda result: checkpoint_index(good[result].path), default=None)
+        manager._latest_checkpoint_result = progress.anchor = newest
+        progress.mark = good[newest].mark if newest else START
+        progress.statistics = progress.statistics if newest else ({}, {})
+        return good[newest].path if newest else None
+
+
+def _copy(analysis: dict[str, Any]) -> dict[str, Any]:
+    return {metric: dict(values) for metric, values in analysis.items()}
+
+
+def frozen_windows(windows: dict[str, Any]) -> dict[str, Any]:
+    """Tune keeps two deques for each metric, and tuples pickle many times faster."""
+    return {
+        metric: {n: tuple(last) for n, last in each.items()} for metric, each in windows.items()
+    }
+
+
+def live_windows(windows: dict[str, Any]) -> dict[str, Any]:
+    return {
+        metric: {n: deque(last, maxlen=int(n)) for n, last in each.items()}
+        for metric, each in windows.items()
+    }

@@ -1,0 +1,236 @@
+"""Trials as records and back. Each checkpoint is a record of its own, written once."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from ray.tune.experiment import Trial
+
+from tune_durable.journal import records
+from tune_durable.journal.moment import Moment
+from tune_durable.transfer.checkpoints import Manifest
+from tune_durable.transfer.staging import Staging
+from tune_durable.transfer.upload_marks import UploadMark
+from tune_durable.tune.pickling import Binding
+from tune_durable.tune.rules.progress import START, Mark, Progress
+from tune_durable.tune.rules.references import References, superseded
+from tune_durable.tune.state.tracked import Kept, Tracked, frozen_windows, live_windows
+
+_TRIAL_PICKLE = records.PICKLE + records.TRIAL
+_CHECKPOINT_PICKLE = records.PICKLE + records.CHECKPOINT
+_OF_THIS_PROCESS = {"temporary_state", "run_metadata", "_state_json", "_default_result_or_future"}
+
+
+class TrialBook:
+    """The experiment's trials, and which of them have changed since the last capture."""
+
+    def __init__(self, binding: Binding, references: References, staging: Staging) -> None:
+        self._binding, self._references, self._staging = binding, references, staging
+        #: By path, what each kept checkpoint holds.
+        self.manifests: dict[str, Manifest] = {}
+        #: By trial folder, the marks of uploads that no commit has named.
+        self.strays: dict[str, list[UploadMark]] = {}
+        self.tracked: dict[str, Tracked] = {}
+        self.dirty: set[str] = set()
+        self._unsent: dict[str, bytes | None] = {}
+        self.next_order = 0
+
+    def __getitem__(self, trial: Any) -> Tracked:
+        return self.tracked[trial.trial_id]
+
+    def mark_dirty(self, trial: Any) -> None:
+        if trial.trial_id in self.tracked:
+            self.dirty.add(trial.trial_id)
+
+    def add(self, trial: Any) -> Tracked:
+        tracked = self.tracked[trial.trial_id] = Tracked(trial, self._take_order())
+        self._binding.trials[trial.trial_id] = trial
+        self.mark_dirty(trial)
+        return tracked
+
+    def add_loaded(self, loaded: list[Tracked]) -> None:
+        for tracked in loaded:
+            self.tracked[tracked.trial.trial_id] = tracked
+            for path in [tracked.latest_path, *(kept.path for kept in tracked.kept.values())]:
+                self._references.add(path)
+        self.next_order = max((each.order for each in loaded), default=-1) + 1
+
+    def _take_order(self) -> int:
+        self.next_order += 1
+        return self.next_order - 1
+
+    def move_to_end(self, trial: Any) -> None:
+        self[trial].order = self._take_order()
+        self.mark_dirty(trial)
+
+    def remove(self, trial: Any) -> None:
+        """Its files and checkpoints stay where they are."""
+        tracked = self.tracked.pop(trial.trial_id)
+        del self._binding.trials[trial.trial_id]
+        self.dirty.discard(trial.trial_id)
+        self._references.drop(tracked.latest_path)
+        for kept in tracked.kept.values():
+            self._forget(kept)
+        for prefix in records.TRIAL, _TRIAL_PICKLE:
+            self._unsent[prefix + trial.trial_id] = None
+
+    def mark(self, tracked: Tracked) -> Mark:
+        return Mark(tracked.progress.logged, self._staging.log_sizes(tracked.trial.relative_logdir))
+
+    def note_restart_point(self, tracked: Tracked) -> None:
+        """If a scheduler has given the trial another checkpoint, as PBT does, no row is lost."""
+        progress = tracked.progress
+        if tracked.latest is not progress.anchor:
+            progress.anchor, progress.mark = tracked.latest, self.mark(tracked)
+            progress.statistics = None
+            progress.deliver_all_again()
+
+    def note_strays(self, marks: Iterable[UploadMark]) -> None:
+        """Takes the marks that storage holds, and releases the uploads that are superseded."""
+        by_folder = {each.trial.relative_logdir: each for each in self.tracked.values()}
+        self.strays = {}
+        for mark in marks:
+            tracked = by_folder.get(folder := mark.checkpoint.partition("/")[0])
+            if tracked and records.checkpoint_index(mark.checkpoint) in tracked.progress.given_up:
+                self.strays.setdefault(folder, []).append(mark)
+        for folder in self.strays:
+            self._release_strays(by_folder[folder])
+
+    def _release_strays(self, tracked: Tracked) -> None:
+        marks = self.strays.get(tracked.trial.relative_logdir, [])
+        for mark in superseded(marks, tracked.standing) if marks else ():
+            self._references.release(mark.checkpoint)
+            marks.remove(mark)
+
+    def take_unsent(self) -> dict[str, bytes | None]:
+        unsent, self._unsent = self._unsent, {}
+        return unsent
+
+    def capture(self, tracked: Tracked, pending: str | None) -> None:
+        """Its records wait for `take_unsent`."""
+        trial, manager = tracked.trial, tracked.manager
+        self.note_restart_point(tracked)
+        self.index_checkpoints(tracked)
+        self._release_strays(tracked)
+        if trial.status == Trial.TERMINATED:
+            tracked.progress.statistics = None  # Thousands of these would add up.
+            tracked.progress.recent.clear()
+        changed, latest = self._unsent, tracked.latest
+        changed[records.TRIAL + trial.trial_id] = records.dump(
+            {
+                "id": trial.trial_id,
+                "order": tracked.order,
+                "status": trial.status,
+                "folder": trial.relative_logdir,
+                "config": trial.config,
+                "last_result": trial.run_metadata.last_result,
+                "latest_checkpoint": tracked.latest_path,
+            }
+        )
+        metadata = {
+            **vars(trial.run_metadata),
+            "metric_n_steps": frozen_windows(trial.metric_n_steps),
+        }
+        changed[_TRIAL_PICKLE + trial.trial_id] = self._binding.dumps_or_text(
+            {
+                "trial": {k: v for k, v in vars(trial).items() if k not in _OF_THIS_PROCESS},
+                "metadata": {
+                    k: v
+                    for k, v in metadata.items()
+                    if k not in ("checkpoint_manager", "_cached_json")
+                },
+                "checkpoint_config": manager.checkpoint_config,
+                "latest": tracked.kept[latest].key if latest in tracked.kept else latest,
+                "checkpoint_count": tracked.checkpoint_count,
+                "order": tracked.order,
+                "progress": tracked.progress.to_stored(pending),
+            }
+        )
+
+    def index_checkpoints(self, tracked: Tracked) -> None:
+        """Brings `kept` and the references up to date with Tune's list."""
+        self._references.drop(tracked.latest_path)
+        tracked.latest_path = self._binding.path_of(tracked.latest)
+        self._references.add(tracked.latest_path)
+        listed = tracked.manager._checkpoint_results
+        current = set(listed)
+        if len(current) != len(tracked.kept) + len(tracked.fresh) or not current.issuperset(
+            tracked.fresh
+        ):
+            for result in tracked.kept.keys() - current:
+                self._forget(tracked.kept.pop(result))
+            # Whatever reached Tune's list without passing the controller is taken in as well.
+            unknown = current - tracked.kept.keys() - tracked.fresh.keys()
+            tracked.fresh.update({result: START for result in listed if result in unknown})
+        for result, mark in list(tracked.fresh.items()):
+            if result in current:
+                self._keep(tracked, result, mark)
+            del tracked.fresh[result]
+
+    def _keep(self, tracked: Tracked, result: Any, mark: Mark) -> None:
+        key = f"{tracked.trial.trial_id}/{tracked.checkpoint_count:08d}"
+        path = self._binding.path_of(result)
+        self._unsent[_CHECKPOINT_PICKLE + key] = self._binding.dumps((result, tuple(mark)))
+        if path:
+            files = self.manifests.get(path, Manifest(path)).files
+            record = records.CheckpointRecord(tracked.trial.trial_id, path, result.metrics, files)
+            self._unsent[records.CHECKPOINT + key] = records.dump(vars(record))
+        tracked.checkpoint_count += 1
+        tracked.kept[result] = Kept(key, path, mark)
+        self._references.add(path)
+
+    def _forget(self, kept: Kept) -> None:
+        self._references.drop(kept.path)
+        if kept.path and not self._references.counts(kept.path):
+            self.manifests.pop(kept.path, None)
+        for prefix in records.CHECKPOINT, _CHECKPOINT_PICKLE:
+            self._unsent[prefix + kept.key] = None
+
+
+def read_manifests(moment: Moment) -> dict[str, Manifest]:
+    kept = records.read_checkpoints(moment).values()
+    return {each.path: Manifest(each.path, each.files, each.checksums) for each in kept}
+
+
+def load_trials(moment: Moment, binding: Binding, stub: bool = False) -> list[Tracked]:
+    """The trials of `moment` in Tune's order, each with the status that it had."""
+    checkpoints: dict[str, dict[str, bytes]] = {}
+    for key, data in sorted(moment.under(_CHECKPOINT_PICKLE).items()):
+        checkpoints.setdefault(key.rpartition("/")[0], {})[key] = data
+    loaded = [
+        _load_trial(binding.loads(data), checkpoints.get(trial_id, {}), binding, stub)
+        for trial_id, data in moment.under(_TRIAL_PICKLE).items()
+    ]
+    binding.trials.update({each.trial.trial_id: each.trial for each in loaded})
+    return sorted(loaded, key=lambda each: each.order)
+
+
+def _load_trial(
+    stored: dict[str, Any], checkpoints: dict[str, bytes], binding: Binding, stub: bool
+) -> Tracked:
+    # Built by this Ray first, so that it has any attribute that a newer Ray has added.
+    trial = Trial(
+        stored["trial"]["trainable_name"],
+        checkpoint_config=stored["checkpoint_config"],
+        stub=stub,
+        _setup_default_resource=False,
+    )
+    vars(trial).update(stored["trial"], stub=stub or stored["trial"]["stub"])
+    trial.status = sys.intern(trial.status)  # Tune compares these by identity.
+    vars(trial.run_metadata).update(stored["metadata"])
+    trial.run_metadata.metric_n_steps = live_windows(trial.metric_n_steps)
+    tracked = Tracked(trial, stored["order"], Progress.from_stored(stored["progress"]))
+    tracked.checkpoint_count = stored["checkpoint_count"]
+    latest = stored["latest"]
+    for key, data in checkpoints.items():
+        result, mark = binding.loads(data)
+        tracked.kept[result] = Kept(key, binding.path_of(result), Mark(*mark))
+        if key == stored["latest"]:
+            latest = result
+    manager = tracked.manager
+    manager._checkpoint_results = list(tracked.kept)
+    if manager.checkpoint_config.checkpoint_score_attribute is not None:
+        manager._checkpoint_results.sort(key=manager._get_checkpoint_score)
+    manager._latest_checkpoint_result = tracked.progress.anchor = latest
+    tracked.latest_path = binding.path_of(latest)
+    return tracked

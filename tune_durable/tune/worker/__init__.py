@@ -1,0 +1,1 @@
+"""What runs beside a trainable: its storage context, and its uploads and downloads."""

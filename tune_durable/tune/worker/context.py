@@ -1,0 +1,220 @@
+"""The storage context of a durable experiment, on the driver and on its workers."""
+
+import contextlib
+import copy
+import functools
+import os
+import weakref
+from collections.abc import Callable
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, SupportsIndex
+
+from tune_durable.errors import UnsafePathError
+from tune_durable.journal.names import Driver
+from tune_durable.journal.records import checkpoint_index
+from tune_durable.storage import local_files
+from tune_durable.storage.location import Location, locate
+from tune_durable.storage.retry import RetryingStore
+from tune_durable.tune import compat, pickling
+from tune_durable.tune.config import Config, plain_config
+from tune_durable.tune.pickling import Binding
+from tune_durable.tune.worker import uploads
+from tune_durable.tune.worker.syncer import DurableSyncer
+from tune_durable.tune.worker.travel import Arrival
+
+_OUR_FIELDS = ("config", "driver", "on_change", "staging_suffix", "has_run", "log_files")
+
+#: The contexts of the trials that run in this process.
+_on_this_worker: "weakref.WeakSet[DurableStorage]" = weakref.WeakSet()
+
+
+class DurableStorage(compat.StorageContext):
+    """Writes nothing until a driver holds the lease."""
+
+    plain_class: Any = compat.StorageContext
+    config: Config | None = None
+    driver: Driver | None = None
+    #: Called with a trial whenever Tune changes it.
+    on_change: Callable[[Any], None] | None = None
+    #: Two drivers on one cluster must not share a staging folder.
+    staging_suffix = ""
+    #: Whether an earlier worker may have stored files of this trial.
+    has_run = False
+    #: Where in its working directory the trial's output goes, under `log_to_file`.
+    log_files: tuple[str | None, ...] = ()
+
+    @staticmethod
+    def create(
+        plain_class: Any,
+        config: Config,
+        storage_path: Any,
+        experiment_dir_name: str,
+        storage_filesystem: Any = None,
+        **_: Any,
+    ) -> "DurableStorage":
+        root = locate(storage_path, storage_filesystem)
+        storage = _durable_class(plain_class)(
+            storage_path=root.path,
+            experiment_dir_name=experiment_dir_name,
+            sync_config=plain_config(config),
+            storage_filesystem=root.filesystem,
+        )
+        storage.custom_fs_provided = storage_filesystem is not None
+        return DurableStorage.of(storage, config)
+
+    @staticmethod
+    def of(storage: Any, config: Config) -> "DurableStorage":
+        """A durable copy of any storage context."""
+        durable = _with_state(getattr(storage, "plain_class", type(storage)), vars(storage))
+        durable.config, durable.sync_config = config, plain_config(config)
+        durable.syncer = DurableSyncer(
+            storage.storage_filesystem, config.sync_period, config.sync_timeout
+        )
+        return durable
+
+    @property
+    def location(self) -> Location:
+        return Location(self.storage_filesystem, self.experiment_fs_path)
+
+    @property
+    def store(self) -> RetryingStore:
+        store: RetryingStore = self.syncer.store(self.experiment_fs_path)
+        return store
+
+    @property
+    def experiment_driver_staging_path(self) -> str:
+        return f"{super().experiment_driver_staging_path}{self.staging_suffix}"
+
+    def for_trial(
+        self, folder: str | None, checkpoint_index: int, like: Any = None
+    ) -> "DurableStorage":
+        """`like` is the trial's own context, whose class may be a user's."""
+        own = getattr(like, "plain_class", type(like))
+        storage = _with_state(
+            own if issubclass(own, self.plain_class) else self.plain_class, self.__dict__
+        )
+        storage.trial_dir_name, storage.current_checkpoint_index = folder, checkpoint_index
+        return storage
+
+    def plain_form(self, filesystem: Any) -> tuple[Any, dict[str, Any]]:
+        """The class and the state of the context that plain Ray would have here."""
+        state = {name: value for name, value in vars(self).items() if name not in _OUR_FIELDS}
+        state["storage_filesystem"] = filesystem
+        state["syncer"] = compat.FilesystemSyncer(
+            storage_filesystem=filesystem,
+            sync_period=self.sync_config.sync_period,
+            sync_timeout=self.sync_config.sync_timeout,
+        )
+        return self.plain_class, state
+
+    def __copy__(self) -> "DurableStorage":
+        return _with_state(self.plain_class, self.__dict__)
+
+    def __deepcopy__(self, memo: object) -> "DurableStorage":
+        return copy.copy(self)  # Tune copies its spec for each trial; a client need not follow.
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if recipe := pickling.reduce_for_storage(self):
+            return recipe
+        driver = self.driver and tuple(self.driver)
+        plain_class, state = self.plain_form(self.storage_filesystem)
+        # A function's `get_trial_dir()` is its folder in the driver's staging.
+        state.update(
+            staging_suffix=self.staging_suffix, has_run=self.has_run, log_files=self.log_files
+        )
+        return Arrival(), (plain_class, state, driver)
+
+    def _create_validation_file(self) -> None:
+        """The driver's claim serves instead."""
+
+    def _check_validation_file(self) -> None:
+        if self.driver:
+            uploads.check_lease(self.store, self.driver)
+
+    def _update_checkpoint_index(self, metrics: dict[str, Any]) -> None:
+        # The driver does not hear of the checkpoints that a class Trainable saves by itself.
+        if self.has_run and self in _on_this_worker and uploads.calling_methods()[0]:
+            self.has_run = False
+            stored = self.store.list(self.trial_dir_name)
+            numbers = [checkpoint_index(entry.path) for entry in stored]
+            self.current_checkpoint_index: int = max([self.current_checkpoint_index, *numbers])
+        super()._update_checkpoint_index(metrics)
+
+    def continue_log_files(self) -> None:
+        """On another machine they would begin anew, and then replace the stored ones."""
+        for name in {name for name in self.log_files if name and not os.path.isabs(name)}:
+            path = Path(self.trial_working_directory, name)
+            with contextlib.suppress(FileNotFoundError, UnsafePathError):
+                stored = self.store.get(f"{self.trial_dir_name}/{Path(name).as_posix()}")
+                local = local_files.read_scratch_file(path) if local_files.exists(path) else b""
+                if not local.startswith(stored):
+                    lines = zip(local.splitlines(True), stored.splitlines(True), strict=False)
+                    shared = sum(len(a) for a, _ in takewhile(lambda two: two[0] == two[1], lines))
+                    local_files.write_tail(path, 0, stored + local[shared:])
+
+    def persist_current_checkpoint(self, checkpoint: Any) -> Any:
+        if checkpoint.filesystem.type_name == "local" and not os.path.isdir(checkpoint.path):
+            raise FileNotFoundError(f"The checkpoint {checkpoint.path} is not a folder.")
+        folder = f"{self.trial_dir_name}/{self.checkpoint_dir_name}"
+        with checkpoint.as_directory() as source:
+            report = uploads.upload(Path(source), self.store, folder, self.driver)
+        stored = type(checkpoint)(filesystem=self.storage_filesystem, path=self.checkpoint_fs_path)
+        setattr(stored, uploads.UPLOAD_REPORT, report)
+        return stored
+
+
+def binding_at(location: Location) -> Binding:
+    """For loading an experiment's pickles without running it."""
+    root = location.parent
+    storage = DurableStorage.create(
+        compat.StorageContext, Config(), root.path or "/", location.name, root.filesystem
+    )
+    return Binding(location, storage)
+
+
+@functools.cache
+def _durable_class(plain_class: Any) -> Any:
+    """Keeps a user's own subclass of the storage context in effect."""
+    if plain_class is compat.StorageContext:
+        return DurableStorage
+    return type(plain_class.__name__, (DurableStorage, plain_class), {"plain_class": plain_class})
+
+
+def _with_state(plain_class: Any, state: dict[str, Any]) -> DurableStorage:
+    storage: DurableStorage = object.__new__(_durable_class(plain_class))
+    storage.__dict__.update(state)
+    return storage
+
+
+# Connections outlive a trial, since actors are reused.
+_stores_by_driver: dict[Driver, dict[str, Any]] = {}
+
+
+def rebuild(plain_class: Any, state: dict[str, Any], driver: tuple[int, str] | None) -> Any:
+    """A context that has come from another process."""
+    storage = _with_state(plain_class, state)
+    settings = storage.sync_config
+    storage.syncer = DurableSyncer(
+        storage.storage_filesystem, settings.sync_period, settings.sync_timeout
+    )
+    if driver:
+        storage.driver = Driver(*driver)
+        storage.syncer._stores = _stores_by_driver.setdefault(storage.driver, {})
+        storage.syncer.trial_dir = storage.trial_dir_name and storage.trial_fs_path
+        _on_this_worker.add(storage)
+        if storage.trial_dir_name and storage.storage_filesystem.type_name == "local":
+            # Callbacks expect `trial.path` by the first result, long before the view makes it.
+            # If it cannot be made, the first checkpoint says why.
+            with contextlib.suppress(OSError):
+                local_files.patiently(Path(storage.trial_fs_path).mkdir)
+        if storage.has_run and settings.sync_artifacts:
+            storage.continue_log_files()
+    return storage
+
+
+def owner_of(filesystem: Any, path: str) -> tuple[DurableStorage, str] | None:
+    for storage in list(_on_this_worker):
+        if folder := Binding(storage.location).relative(filesystem, path):
+            return storage, folder
+    return None
