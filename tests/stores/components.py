@@ -5,10 +5,19 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 
-from tests.support.s3 import TOOLS, free_port, serving
+from tests.support.s3 import (
+    ACCESS_KEY,
+    HERMETIC_ENVIRONMENT,
+    REGION,
+    SECRET_KEY,
+    TOOLS,
+    free_port,
+    serving,
+)
 
 AZURE_ACCOUNT = "tests"
 AZURE_KEY = base64.b64encode(b"a key for the emulator alone").decode()
@@ -50,21 +59,47 @@ def gcs_emulator(bucket):
 
 
 @contextmanager
-def mounted(source, target):
-    """A FUSE view of `source` that cannot rename, and shares no locks with other views."""
-    bindfs = system_program("bindfs", "bindfs fuse3")
+def _fuse(command, target, env=None):
+    """Runs a FUSE program in the foreground, and enters once `target` is mounted."""
     unmount = system_program("fusermount", "fuse3")
-    target.mkdir()
-    # Like any shared mount, it must not hide another client's writes behind a cache.
-    options = "attr_timeout=0,entry_timeout=0,negative_timeout=0"
-    command = [bindfs, "-f", "--rename-deny", "--no-allow-other", "-o", options, source, target]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    target.mkdir(exist_ok=True)
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=env) as process,
+    ):
         try:
             while not os.path.ismount(target):
                 if process.poll() is not None:
-                    raise RuntimeError(f"bindfs could not mount: {process.stderr.read()}")
+                    log.seek(0)
+                    raise RuntimeError(f"{command[0]} could not mount: {log.read().decode()}")
                 time.sleep(0.02)
             yield target
         finally:
             subprocess.run([unmount, "-uz", target], check=False)
             process.kill()
+
+
+def mounted(source, target):
+    """A FUSE view of `source` that cannot rename, and shares no locks with other views."""
+    bindfs = system_program("bindfs", "bindfs fuse3")
+    # Like any shared mount, it must not hide another client's writes behind a cache.
+    options = "attr_timeout=0,entry_timeout=0,negative_timeout=0"
+    command = [bindfs, "-f", "--rename-deny", "--no-allow-other", "-o", options, source, target]
+    return _fuse(command, target)
+
+
+def rclone_mount(bucket, target, cache="1s"):
+    """With the settings that the manual gives."""
+    command = [system_program("rclone", "rclone"), "mount", f":s3:{bucket.name}", target]
+    command += ["--dir-cache-time", cache, "--config", os.devnull, "--s3-provider", "Minio"]
+    command += ["--s3-endpoint", bucket.server.endpoint, "--s3-region", REGION]
+    keys = {"RCLONE_S3_ACCESS_KEY_ID": ACCESS_KEY, "RCLONE_S3_SECRET_ACCESS_KEY": SECRET_KEY}
+    return _fuse(command, target, {"PATH": os.environ["PATH"], **HERMETIC_ENVIRONMENT, **keys})
+
+
+def s3fs_mount(bucket, target):
+    """With the settings that the manual gives."""
+    options = f"stat_cache_expire=1,use_path_request_style,url={bucket.server.endpoint}"
+    command = [system_program("s3fs", "s3fs"), bucket.name, target, "-f", "-o", options]
+    keys = {"AWSACCESSKEYID": ACCESS_KEY, "AWSSECRETACCESSKEY": SECRET_KEY}
+    return _fuse(command, target, {"PATH": os.environ["PATH"], **keys})
