@@ -10,8 +10,9 @@ minio: $(TOOLS)/minio/bin/minio
 
 store-tools: minio $(TOOLS)/azurite/node_modules/.bin/azurite-blob $(TOOLS)/cloud-clients/.ready \
 		$(TOOLS)/windows-python/python.exe $(TOOLS)/windows-packages/.ready
-	@command -v wine >/dev/null && command -v bindfs >/dev/null || { \
-		echo "Wine and bindfs come from the system: apt-get install wine wine64 bindfs fuse3"; \
+	@command -v wine >/dev/null && command -v bindfs >/dev/null && \
+		command -v rclone >/dev/null && command -v s3fs >/dev/null || { \
+		echo "Some come from the system: apt-get install wine wine64 bindfs fuse3 rclone s3fs"; \
 		exit 1; }
 
 test-minio: env minio
@@ -30,7 +31,7 @@ $(TOOLS)/azurite/node_modules/.bin/azurite-blob:
 	npm install --silent --prefix $(TOOLS)/azurite azurite
 
 $(TOOLS)/cloud-clients/.ready: | env
-	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) adlfs gcsfs gcp-storage-emulator
+	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) adlfs fusepy gcsfs gcp-storage-emulator
 	touch $@
 
 $(TOOLS)/windows-python/python.exe:

@@ -15,9 +15,9 @@ from tune_durable.transfer.folders import download_folder, upload_folder
 LOG, WEIGHTS = "trial é/result.json", "model/weights"
 
 
-def run_leg(folder):
+def run_leg(folder, filesystem=None):
     """Extends the log and the checkpoint of the leg before, and deletes that checkpoint."""
-    store, line = locate(folder).open(), f"{os.name}\n".encode()
+    store, line = locate(folder, filesystem).open(), f"{os.name}\n".encode()
     lease = Lease.acquire(store, timeout=15)
     base = read_moment(store) or Moment()
     log = read_files(store, base).get(LOG, b"")

@@ -33,7 +33,7 @@ def train(config):
             files = files_of(folder)
         done, total = int(files["step"]), int(files["model/layers/total"])
     for step in range(done + 1, STEPS + 1):
-        if step > LAST_BEFORE_THE_KILL and os.environ["SEARCH_STAGE"] == "start":
+        if step > LAST_BEFORE_THE_KILL and os.environ["STAGE"] == "start":
             threading.Event().wait()
         total = total * config["rate"] + step
         with tempfile.TemporaryDirectory() as folder:
@@ -50,11 +50,11 @@ def filesystem_of(client, port):
     return None if client == "folder" else getattr(clients, client)(port)
 
 
-def run(stage, folder, filesystem, scratch):
+def run(stage, folder, filesystem):
     import tune_durable
 
-    os.environ["SEARCH_STAGE"] = stage
-    ray.init(address="local", num_cpus=2, include_dashboard=False, _temp_dir=scratch)
+    for_workers = {"PYTHONPATH": os.environ["PYTHONPATH"], "STAGE": stage}
+    ray.init(os.environ["RAY_ADDRESS"], runtime_env={"env_vars": for_workers})
     if stage == "resume":
         tuner = tune.Tuner.restore(f"{folder}/exp", train, storage_filesystem=filesystem)
     else:
@@ -86,4 +86,4 @@ if __name__ == "__main__":
     if stage == "read":
         read_with_plain_ray(folder, filesystem_of(client, int(port)), scratch)
     else:
-        run(stage, folder, filesystem_of(client, int(port)), scratch)
+        run(stage, folder, filesystem_of(client, int(port)))

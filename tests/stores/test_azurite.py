@@ -84,12 +84,13 @@ def test_through_adlfs_a_small_file_takes_one_request_each_way(port, container):
 def test_adlfs_does_not_pause_for_as_long_as_a_lease_lasts(port, container, monkeypatch):
     pauses, answers = [], [refusals.AZURE[refusals.THROTTLED]] * 3
 
-    async def note(transport, seconds):
-        pauses.append(seconds)
-
     with Proxy(port) as proxy:
         store = locate(f"{container}/exp", clients.adlfs(proxy.port)).open()
-        monkeypatch.setattr("azure.core.pipeline.transport.AioHttpTransport.sleep", note)
+
+        async def note(policy, settings, transport):
+            pauses.append(policy.get_backoff_time(settings))
+
+        monkeypatch.setattr("azure.storage.blob.aio.ExponentialRetry.sleep", note)
         proxy.answer = lambda _: answers and answers.pop()
         store.put("beat", b"x")
     assert len(pauses) == 3

@@ -15,7 +15,14 @@ import pytest
 import tune_durable
 from tests.stores import clients, components, search
 from tests.support import checks
-from tests.support.drivers import ROOT, environment, kill_family, short_temp_folder, wait_until
+from tests.support.drivers import (
+    ROOT,
+    environment,
+    kill_family,
+    ray_cluster,
+    short_temp_folder,
+    wait_until,
+)
 from tests.support.s3 import minio_server
 from tune_durable.commands.verify import verify
 from tune_durable.errors import NoExperimentError
@@ -23,6 +30,13 @@ from tune_durable.storage.location import locate
 
 # Ray's workers need the clients too, but behind this environment's own packages.
 _PATH = os.pathsep.join(map(str, [ROOT, sysconfig.get_path("purelib"), components.CLOUD_CLIENTS]))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cluster():
+    with ray_cluster() as address, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_ADDRESS", address)
+        yield
 
 
 @contextlib.contextmanager
@@ -55,7 +69,7 @@ def start_and_kill(folder, client="folder", port=0):
         return False
 
     with script("start", folder, client, port) as (process, scratch):
-        wait_until(lambda: time.sleep(0.5) or has_got_there(), "the checkpoints before the kill")
+        wait_until(lambda: time.sleep(1) or has_got_there(), "the checkpoints before the kill")
 
 
 def resume(folder, client="folder", port=0):
@@ -79,7 +93,7 @@ def assert_plain_ray_reads_an_undisturbed_run(folder, client, port):
     entries = store.list(recursive=True)
     assert len([each for each in entries if each.name.startswith("checkpoint_")]) == 2
     report = verify(store, deep=True)
-    assert report.ok, report
+    assert report.damage == []
     return {each.path: store.get(each.path) for each in entries if not each.is_folder}
 
 

@@ -117,10 +117,12 @@ class FaultConformance:
                 for turn in itertools.count(2):
                     direct.put("file", old)
                     proxy.requests.clear()
-                    proxy.answer = lambda _, turn=turn: (
-                        direct.put("file", new) if len(proxy.requests) == turn else None
+                    countdown = itertools.count(turn - 1, -1)
+                    proxy.answer = lambda _, left=countdown: (
+                        None if next(left) else direct.put("file", new)
                     )
                     is_one_version = reading() in (old, new)
                     assert is_one_version
+                    assert len(proxy.requests) < 20
                     if len(proxy.requests) < turn:
                         break

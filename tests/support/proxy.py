@@ -18,7 +18,7 @@ class Proxy:
         #: While this returns true for a request's first line, its connection is dropped.
         self.refuse = lambda request_line: False
         #: Given a request's first line, it may return (status, headers, body) to answer with.
-        self.answer = lambda request_line: None
+        self.answer = None
         self.requests = []
         self.bytes_sent = 0
         self._upstream_port = upstream_port
@@ -31,7 +31,7 @@ class Proxy:
         self._thread.start()
 
     def heal(self):
-        self.refuse, self.answer = lambda request_line: False, lambda request_line: None
+        self.refuse, self.answer = lambda request_line: False, None
 
     def __enter__(self):
         return self
@@ -79,7 +79,7 @@ class Proxy:
             return False
         self.requests.append(line)
         await asyncio.sleep(self.latency)
-        if answer := self.answer(line):
+        if self.answer and (answer := await asyncio.to_thread(self.answer, line)):
             await self._answer(head, client, to_client, *answer)
             return True
         await self._send(to_upstream := await upstream(), head)

@@ -1,9 +1,18 @@
 import errno
+import functools
 import os
+import re
 import signal
+from types import SimpleNamespace
 
-from tests.support.s3 import SECRET_KEY
+import pytest
+
+from tests.support import refusals
+from tests.support.proxy import Proxy
+from tests.support.s3 import SECRET_KEY, Bucket, Server
 from tests.support.stored import command, files_in, small_search
+from tune_durable.commands.abilities import NEEDED, OPTIONAL
+from tune_durable.commands.mounts import mount_advice
 from tune_durable.commands.probes import FOLDER_PREFIX
 from tune_durable.figures import PhaseFigures
 from tune_durable.journal import records
@@ -32,12 +41,51 @@ def test_doctor_measures_a_bucket_and_leaves_nothing_in_it(bucket):
     outcome = command("doctor", bucket.uri("somewhere"), "--json")
     found = outcome.json["store"]
     assert outcome.code == 0
-    assert set(found.pop("abilities").values()) == {True}
-    assert found.pop("problems") == []
+    assert found.pop("abilities") == dict.fromkeys([*NEEDED, *OPTIONAL, "delete"], True)
+    assert found.pop("problems") == found.pop("advice") == []
     assert len(found) == 6
     assert all(figure > 0 for figure in found.values())
     assert SECRET_KEY not in outcome.out
     assert bucket.contents() == {}
+    assert "Uploads" not in bucket.server.client().list_multipart_uploads(Bucket=bucket.name)
+
+
+def test_what_a_look_alike_lacks_is_advice_and_no_failure(bucket):
+    lacking = refusals.s3(501, "NotImplemented", "Not offered here.")
+    requests = re.compile(r"POST \S*\?delete|GET \S*\?uploads|PUT \S*/copy\?")
+    with Proxy(bucket.server.port) as proxy:
+        proxy.answer = lambda line: requests.match(line) and lacking
+        outcome = command("doctor", Bucket(Server(proxy.port), bucket.name).uri("exp"), "--json")
+    found = outcome.json["store"]
+    missing = [ability for ability, can in found["abilities"].items() if not can]
+    assert (outcome.code, missing) == (0, ["copy", "list_uploads", "batch_delete"])
+    assert all(map(str.endswith, found["advice"], map(OPTIONAL.get, missing)))
+    assert len(found["advice"]) == 3
+    assert bucket.contents() == {}
+
+
+def test_a_store_that_serves_a_files_old_content_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(LocalStore, "get", functools.cache(LocalStore.get))
+    outcome = command("doctor", tmp_path, "--json")
+    assert (outcome.code, outcome.json["store"]["problems"]) == (1, [NEEDED["overwrite"]])
+
+
+@pytest.mark.parametrize(
+    ("device", "kind", "setting"),
+    [
+        ("mountpoint-s3", "fuse", "--allow-delete --allow-overwrite"),
+        ("blobfuse2", "fuse", "--attr-cache-timeout=0"),
+        ("bucket", "fuse.gcsfuse", "--metadata-cache-ttl-secs=0"),
+        ("server:/export", "nfs4", "actimeo=1"),
+        ("rclone", "ext4", None),
+    ],
+)
+def test_a_shared_mount_is_named_with_its_settings(tmp_path, monkeypatch, device, kind, setting):
+    mounts = [("x", "/", "nfs"), (device, str(tmp_path), kind), ("x", f"{tmp_path}/e", "nfs")]
+    mounts = [SimpleNamespace(device=d, mountpoint=m, fstype=k) for d, m, k in mounts]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    advice = mount_advice(str(tmp_path / "exp"))
+    assert setting in advice if setting else advice is None
 
 
 def test_doctor_does_not_leave_a_folder_that_did_not_exist(tmp_path):

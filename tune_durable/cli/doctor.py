@@ -15,14 +15,6 @@ from tune_durable.figures import PhaseFigures, format_bytes
 from tune_durable.storage.location import Location
 from tune_durable.threads import PARALLEL_REQUESTS
 
-_ABILITIES = {
-    "write": "Write",
-    "read_after_write": "Read after write",
-    "list_after_write": "List after write",
-    "create_if_absent": "Create if absent",
-    "delete": "Delete",
-}
-
 
 def examine(location: Location) -> Report:
     """Takes SIGTERM for Ctrl-C, so that the probes are removed when a job scheduler ends us."""
@@ -39,6 +31,7 @@ def show(report: Report, as_json: bool) -> None:
         return
     parts: list[RenderableType] = [output.fields([("Store", report.path), *_rows(report.store)])]
     parts += [output.line(problem, "red") for problem in report.store.problems]
+    parts += [output.line(advice, "yellow") for advice in report.store.advice]
     if report.figures:
         parts += ["", _figures_table(report.figures)]
     output.show(*parts, "", output.line(str(report.diagnosis or report.notice)))
@@ -59,9 +52,7 @@ def _rows(found: Measurements) -> Iterator[tuple[str, str]]:
         yield "Parallel gain", f"{found.parallel_gain:.1f}x with {PARALLEL_REQUESTS} writes at once"
     for ability, can in found.abilities.items():
         answer = {True: "yes", False: "no", None: "not tried"}[can]
-        if ability == "create_if_absent" and can is False:
-            answer += " (the journal is safe without it)"
-        yield _ABILITIES[ability], answer
+        yield ability.replace("_", " ").capitalize(), answer
 
 
 def _figures_table(figures: dict[str, PhaseFigures]) -> Table:

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tune_durable.commands.mounts import mount_advice
 from tune_durable.commands.probes import Measurements, measure
 from tune_durable.errors import DamagedJournalError, NewerFormatError, NoExperimentError
 from tune_durable.experiment import Experiment
 from tune_durable.figures import Diagnosis, PhaseFigures
 from tune_durable.storage import local_files
+from tune_durable.storage.local import LocalStore
 from tune_durable.storage.location import Location
 
 
@@ -37,6 +39,8 @@ def examine(location: Location) -> Report:
         report.notice = f"Only the store was measured. {error}"
     with _leaving_no_new_folder(location):
         report.store = measure(store)
+    if isinstance(store.inner, LocalStore) and (advice := mount_advice(store.label)):
+        report.store.advice.append(advice)
     return report
 
 

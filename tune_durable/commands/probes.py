@@ -6,10 +6,12 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from tune_durable.commands.abilities import AbilityProbe, Findings
 from tune_durable.errors import StorageError
 from tune_durable.storage.base import Store, join
+from tune_durable.storage.retry import RetryingStore
 from tune_durable.threads import PARALLEL_REQUESTS
 
 FOLDER_PREFIX = "_tune_durable-doctor-"
@@ -18,10 +20,12 @@ _SMALL = b"probe" * 200
 # The larger is sent only if the link is quick enough to need it.
 _LARGE_BYTES = (1 << 20, 16 << 20)
 _LONG_ENOUGH = 0.5
+# Several probes may be refused, and none of those refusals awaits a renewal.
+_PROBE_PATIENCE = 2.0
 
 
 @dataclass
-class Measurements:
+class Measurements(Findings):
     """None stands for what could not be measured."""
 
     write_seconds: float | None = None
@@ -31,22 +35,16 @@ class Measurements:
     download_bytes_per_second: float | None = None
     #: How many times faster small writes go when many are in flight.
     parallel_gain: float | None = None
-    abilities: dict[str, bool | None] = field(
-        default_factory=lambda: dict.fromkeys(
-            ["write", "read_after_write", "list_after_write", "create_if_absent", "delete"]
-        )
-    )
-    #: What would keep an experiment from running here.
-    problems: list[str] = field(default_factory=list)
 
 
-def measure(store: Store) -> Measurements:
+def measure(store: RetryingStore) -> Measurements:
     found = Measurements()
     folder = FOLDER_PREFIX + secrets.token_hex(8)
     try:
-        _probe_abilities(store, folder, found)
-        _probe_latency(store, folder, found)
-        _probe_throughput(store, folder, found)
+        AbilityProbe(store.with_options(_PROBE_PATIENCE), folder, found).run()
+        if not found.problems:
+            _probe_latency(store, folder, found)
+            _probe_throughput(store, folder, found)
     except (StorageError, FileNotFoundError) as error:
         found.problems.append(str(error))
     finally:
@@ -58,24 +56,6 @@ def _timed(action: Callable[..., object], *arguments: object) -> float:
     started = time.perf_counter()
     action(*arguments)
     return max(time.perf_counter() - started, 1e-9)
-
-
-def _probe_abilities(store: Store, folder: str, found: Measurements) -> None:
-    can, path = found.abilities, join(folder, "first")
-    # Each stays False if its request raises.
-    can["write"] = False
-    store.put(path, _SMALL)
-    can["write"], can["list_after_write"] = True, False
-    can["list_after_write"] = any(entry.path == path for entry in store.list(folder))
-    can["read_after_write"] = False
-    can["read_after_write"] = store.get(path) == _SMALL
-    if not (can["list_after_write"] and can["read_after_write"]):
-        found.problems.append(
-            "A file did not show right after it was written, so a resume could miss commits. "
-            "Turn off the mount's or gateway's cache, or use the store directly."
-        )
-    claim = join(folder, "claim")
-    can["create_if_absent"] = store.create(claim, b"first") and not store.create(claim, b"second")
 
 
 def _probe_latency(store: Store, folder: str, found: Measurements) -> None:

@@ -33,9 +33,13 @@ class ArrowStore(Store):
         self._copies = {}
 
     def get(self, path: str) -> bytes:
-        with self._open_for_reading(path) as stream:
-            data = bytes(stream.read())
-            if self._given.type_name in _READ_IN_RANGES and _tag(stream) != self._version(path).tag:
+        if self._given.type_name not in _READ_IN_RANGES:
+            with self._open_for_reading(path) as stream:
+                return bytes(stream.read())
+        # As a stream, it would take one request for each few kilobytes.
+        with self._open_to_seek(path) as file:
+            data = bytes(file.read())
+            if _tag(file) != self._version(path).tag:
                 raise OSError(errno.EAGAIN, "the file was replaced while it was read")
         return data
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 _SECRET_OPTION = re.compile(
-    r"key|secret|token|passw|passphrase|credential|connection_string|auth|^sig|external_id"
-    r"|^user(name)?$|^session$|headers|cookie",
+    r"key|secret|token|passw|passphrase|credential|connection_string|auth(?!ority)|^sig"
+    r"|external_id|^user(name)?$|^session$|headers|cookie",
     re.IGNORECASE,
 )
 _USER_INFO = re.compile(r"(?<=://)[^\s/:@]*:[^\s@]*@(?:[^\s/@]*@)*")
