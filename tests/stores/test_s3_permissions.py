@@ -9,6 +9,7 @@ import pytest
 import s3fs
 
 from tests.stores.relay import WEIGHTS, run_leg
+from tests.support.conformance import files_in
 from tests.support.drivers import ROOT
 from tests.support.s3 import ACCESS_KEY, REGION, SECRET_KEY, minio_server
 from tune_durable.commands.doctor import examine
@@ -69,7 +70,7 @@ def assert_an_experiment_changes_hands(location):
     for _ in range(3):
         run_leg(location.path, location.filesystem)
     store = location.open()
-    assert [entry.name for entry in store.list("trial é")] == ["checkpoint_000003"]
+    assert list(files_in(store, "trial é")) == [f"trial é/checkpoint_000003/{WEIGHTS}"]
     assert store.get(f"trial é/checkpoint_000003/{WEIGHTS}") == b"posix\n" * 3
 
 
