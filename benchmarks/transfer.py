@@ -118,7 +118,7 @@ class Run:
         size = sum(saved.files.values())
         per = GIB / size if len(saved.files) == 1 else 1
         unit = " a GiB" if len(saved.files) == 1 else ""
-        print(f"\n| {len(saved.files):,} files, {size / MIB:,.0f} MiB | Client |", end="")
+        print(f"\n| {size / MIB:,.1f} MiB in {len(saved.files):,} | Client |", end="")
         print(*(f" {way}, s | CPU s{unit} | Extra MiB |" for way in ("Up", "Down")), sep="")
         print("|---" * 8 + "|")
         for (server, client), pairs in samples.items():

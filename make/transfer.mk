@@ -1,7 +1,7 @@
-# Checkpoint transfers against other S3 clients. `make bench` runs this too.
+# Checkpoint transfers against other S3 clients. A whole `make bench` runs this too.
 .PHONY: bench-transfer
 
-bench: bench-transfer
+bench: $(if $(ARGS),,bench-transfer)
 
 bench-transfer: env minio .tools/s5cmd/bin/s5cmd
 	$(INSTALL_INTO) $(VENV) obstore

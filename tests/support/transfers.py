@@ -94,7 +94,8 @@ class TransferPromises:
         is_same = trial.download("weights") == LARGE
         assert is_same
         assert trial.store.meter.read().retries >= 4
-        assert sum(link.replied) < 1.2 * len(LARGE)
+        # At each break, a client drops what lay in its buffers.
+        assert sum(link.replied) < len(LARGE) + trial.store.meter.read().retries * MIB
         is_same = trial.store.get("weights") == LARGE
         assert is_same
 
