@@ -28,9 +28,10 @@ class S3fsClient(S3Client):
                     more := await body.read(PIECE_BYTES)
                 ):
                     some.append(more)
-            except Exception:
+            except Exception as error:
                 if not some:  # Else the next read raises it again.
-                    raise
+                    # aiohttp gives a body that was cut a status of 400, which no store sent.
+                    raise ConnectionError(f"the reply broke off: {error!r}") from None
             return b"".join(some)
 
         loop = self._client(None).loop
