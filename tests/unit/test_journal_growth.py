@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.growing import Growing, log_of
-from tests.support.journals import objects, take_over
+from tests.support.journals import commit, objects, take_over
 from tune_durable.errors import DamagedJournalError
 from tune_durable.journal import codec
 from tune_durable.journal.cursor import Cursor
@@ -25,6 +25,18 @@ def test_the_mean_commit_costs_the_same_among_many_trials_and_opening_stays_shor
         assert longest <= 48
         assert len(list_objects(run.store)) < 1000  # One page of a listing.
     assert means[1] < 2 * means[0]
+
+
+def test_a_digest_holds_only_the_growth_of_a_large_record():
+    run = Growing(1, most_commits=4)
+    study = run.random.randbytes(100_000)
+    commit(run.writer, Change({"searcher": study}))
+    run.writer = take_over(run.store, most_commits=4)
+    for _ in range(30):
+        commit(run.writer, Change({"searcher": (study := study + run.random.randbytes(20))}))
+    assert max(len(run.store.files[name.path]) for name in objects(run.store, DIGEST)) < 2000
+    is_same = read_moment(run.store).records["searcher"] == study
+    assert is_same
 
 
 def test_a_cursor_reads_one_commit_and_names_what_it_changed():

@@ -18,6 +18,8 @@ from tune_durable.storage.base import check_path
 Value = TypeVar("Value")
 _INDEX_SIZE = struct.Struct(">Q")
 _SMALLEST_PATCHED = 1024
+# A digest holds many like records, which compress against each other and unpack faster that way.
+_SMALLEST_PATCHED_IN_DIGEST = 32 << 10
 _BLOCKS_MAGIC = b"TUNESEG\n"
 _BLOCKS_HEADER = struct.Struct(">8sQ")
 _BLOCK_SIZE = struct.Struct(">Q")
@@ -44,8 +46,9 @@ class JournalObject:
 
     def patch_against(self, old: Mapping[str, bytes | None]) -> None:
         """Turns each large record that had a value before into a patch."""
+        smallest = _SMALLEST_PATCHED_IN_DIGEST if self.name.span else _SMALLEST_PATCHED
         for key, value in list(self.change.records.items()):
-            if value and len(value) >= _SMALLEST_PATCHED and old.get(key):
+            if value and len(value) >= smallest and old.get(key):
                 self.patches[key] = Patch(len(value), frame.compress(value, old[key]))
                 del self.change.records[key]
 
