@@ -20,7 +20,7 @@ from tune_durable.transfer.stored_copies import StoredCopies
 logger = logging.getLogger(__name__)
 
 #: A larger file is sent again only once it has doubled, so bytes sent grow linearly with it.
-ALWAYS_REFRESHED_BYTES = 256 * 1024
+ALWAYS_REFRESHED_BYTES = 32 * 1024
 #: The bytes to be committed for each byte of large state files that is sent again.
 _STATE_PRICE = 4
 
