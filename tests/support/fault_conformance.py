@@ -1,6 +1,7 @@
 """What every client promises when its store refuses it, or is away."""
 
 import itertools
+import random
 from dataclasses import replace
 
 import pytest
@@ -99,6 +100,27 @@ class FaultConformance:
 
         assert each_request(fault, attempt, lasts=True) == [[]] * len(REQUESTS)
         assert files_in(direct) == BEFORE
+
+    def test_a_reply_that_breaks_off_is_never_taken_for_the_file(
+        self, place, port, direct, tmp_path
+    ):
+        direct.put("file", data := random.Random(0).randbytes(300_000))
+        with Proxy(port) as proxy:
+            store = replace(place(proxy.port).open(), clock=FakeClock())
+
+            def download():
+                store.download("file", tmp_path / "copy")
+                return (tmp_path / "copy").read_bytes()
+
+            for read in (
+                download,
+                lambda: store.get("file"),
+                lambda: store.get_range("file", 0, 10**6),
+            ):
+                proxy.cut_at = 100_000
+                is_whole = read() == data
+                assert is_whole
+                assert proxy.cut_at is None
 
     @pytest.mark.parametrize("size", [10, CHUNK_BYTES + 10])
     def test_a_file_replaced_while_it_is_read_arrives_as_one_version(

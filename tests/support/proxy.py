@@ -19,6 +19,8 @@ class Proxy:
         self.refuse = lambda request_line: False
         #: Given a request's first line, it may return (status, headers, body) to answer with.
         self.answer = None
+        #: The next reply that is longer than this many bytes is cut off there.
+        self.cut_at = None
         self.requests = []
         self.bytes_sent = 0
         self._upstream_port = upstream_port
@@ -105,10 +107,15 @@ class Proxy:
         to_upstream.write(data)
         await to_upstream.drain()
 
-    @staticmethod
-    async def _pass_replies(upstream, to_client):
+    async def _pass_replies(self, upstream, to_client):
+        passed = 0
         with contextlib.suppress(ConnectionError):
             while data := await upstream.read(_PIECE):
+                if self.cut_at and passed + len(data) > self.cut_at:
+                    to_client.write(data[: max(self.cut_at - passed, 0)])
+                    self.cut_at = None
+                    break
+                passed += len(data)
                 to_client.write(data)
                 await to_client.drain()
         to_client.close()

@@ -4,6 +4,7 @@ import errno
 
 import pyarrow
 import pytest
+from aiohttp.http_exceptions import ContentLengthError
 from botocore.exceptions import ClientError, TokenRetrievalError
 
 from tune_durable.storage.faults import Fault, classify
@@ -41,6 +42,7 @@ CASES = {
         gcsfs(503, "Backend Error"),
         gcsfs(429, "Quota exceeded for the object bucket/access_denied/file"),
         error("ChecksumError"),
+        error("ClientPayloadError", "Not completed", ContentLengthError("Not enough data")),
         error("TransportError", "the token server is away"),
         adlfs(503, "ServerBusy"),
         adlfs(412, "ConditionNotMet"),

@@ -66,7 +66,7 @@ _BY_WORDS = [
             r"|specified time frame|Signed expiry time|RefreshError|still expired"
             r"|(Credential|Token)RetrievalError|UnauthorizedSSOToken"
             # S3 answers an expired token with 400, and an answer to HEAD has no body to say so.
-            r"|400\) (during|when calling the) HeadObject",
+            r"|400\) (during|when calling the) Head",
             Fault.EXPIRED,
         ),
         (r"StorageFull|QuotaExceeded|quota exceeded|No space left", Fault.FULL),
@@ -146,8 +146,9 @@ def _status(error: BaseException) -> int | None:
         return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode") or 0)
     if isinstance(error, OSError) and str(error).startswith("Forbidden: "):
         return 403
-    # Google's errors have `code`, Azure's `status_code`, and those of aiohttp `status`.
-    found = (getattr(error, name, None) for name in ("status_code", "status", "code"))
+    if _is_of_aiohttp(error):  # It gives a reply that breaks off a 400 of its own.
+        return None
+    found = (getattr(error, name, None) for name in ("status_code", "code"))
     return next((status for status in found if isinstance(status, int)), None)
 
 
@@ -159,4 +160,9 @@ def _status_in(words: str) -> int:
 
 def _is_of_io(error: BaseException) -> bool:
     kinds = type(error).__mro__
-    return OSError in kinds or any(_NETWORK_CLASS.search(kind.__name__) for kind in kinds)
+    is_of_network = any(_NETWORK_CLASS.search(kind.__name__) for kind in kinds)
+    return OSError in kinds or is_of_network or _is_of_aiohttp(error)
+
+
+def _is_of_aiohttp(error: BaseException) -> bool:
+    return type(error).__module__.startswith("aiohttp.")

@@ -95,11 +95,11 @@ def keyless(filesystem: Any) -> Recipe:
     kind: Any = type(filesystem)
     if is_fsspec(filesystem):
         options = without_secrets(fsspec_options(filesystem))
-        if client := getattr(filesystem, "service_client", None):
-            # adlfs does not load without an account, which only a connection string may name.
-            options.setdefault("account_name", client.account_name)
-            options.setdefault("account_host", client.primary_hostname)
-        if "abfs" in filesystem.protocol:  # Without its secret, this fails the constructor.
+        if "abfs" in filesystem.protocol and hasattr(filesystem, "service_client"):
+            # adlfs loads neither without its account, which only a connection string may have
+            # named, nor with a client's id that lacks its secret.
+            options.setdefault("account_name", filesystem.service_client.account_name)
+            options.setdefault("account_host", filesystem.service_client.primary_hostname)
             options.pop("client_id", None)
         return functools.partial(kind, **options), ()
     if wrapped := fsspec_inside(filesystem):
