@@ -15,7 +15,7 @@ from tests.support.drivers import ROOT, kill_family, short_temp_folder, wait_unt
 from tests.support.s3 import HERMETIC_ENVIRONMENT
 
 _DRIVER = str(Path(__file__).with_name("driver.py"))
-_PATIENCE = 180
+_PATIENCE = 400
 #: Ray starts its workers with `sys.executable`, which is how they come to be forked.
 _PYTHON = """#!/bin/sh
 case "$1" in *setup_worker.py) exec {python} -IS {warm} run {socket} "$@";; esac

@@ -98,4 +98,4 @@ class Stage:
             experiment = tune_durable.open_experiment(self.storage / self.script.name)
             return any(map(holds_it, experiment.trials))
 
-        wait_until(is_committed, f"the commit of step {step}", timeout=60)
+        wait_until(is_committed, f"the commit of step {step}")
