@@ -104,7 +104,8 @@ RULES = {
     ),
     "values": lambda s: [None, "not finite", "numpy", "text", "nested", "objects"],
     "callback_adds_a_key": lambda s: [False, True],
-    "name": lambda s: ["search", "search", "ü [1] 100%"],
+    # Plain Ray takes brackets for a pattern when it resumes, and then starts over.
+    "name": lambda s: ["search", "search", *when(not s.mended, "ü [1] 100%")],
     # On a reused actor `get_trial_dir()` is another folder, and timing decides which is reused.
     "reuse_actors": lambda s: only(s.writer != "get_trial_dir", False, True),
     # The rest concerns only the runs with the package.

@@ -44,7 +44,7 @@ def serve(address):
                 if not os.fork():
                     try:
                         _become(connection)
-                    except BaseException:
+                    except Exception:
                         traceback.print_exc()
                     finally:
                         os._exit(0)
