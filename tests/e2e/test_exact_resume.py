@@ -32,10 +32,12 @@ EXACT = {
     "optuna": {**ONE_AT_A_TIME, "searcher": "optuna"},
     "resizing": {**ONE_AT_A_TIME, "scheduler": "resizing", "cpus": 1, "samples": 2},
 }
+EXACT |= {f"{name}-background": {**EXACT[name], "background": True} for name in EXACT}
 # What these decide depends on which trial gets a free CPU first.
 TIMING_DEPENDENT = {
     "bohb": {"scheduler": "bohb", "searcher": "custom", "samples": 7, "class": True},
     "pbt": {"scheduler": "pbt", "samples": 4, "keep": 2},
+    "pbt-background": {"scheduler": "pbt", "samples": 4, "keep": 2, "background": True},
     "pb2": {"scheduler": "pb2", "samples": 4, "keep": 2, "class": True},
 }
 IN_EVERY_TEST_RUN = {
@@ -43,7 +45,8 @@ IN_EVERY_TEST_RUN = {
     "hyperband",
     "pbt-sync",
     "custom",
-    "median",
+    "median-background",
+    "pbt-background",
     "repeater",
     "bohb",
     "resizing",
@@ -68,6 +71,7 @@ def run_with_kills(drive, spec, folder, chance, rows):
     for _ in range(3 if "SOAK_SEEDS" in os.environ else 2):
         kill = {"after": chance.randint(2, max(rows // 3, 2)), "delay": chance.uniform(0, 0.06)}
         durable = {"auto_resume": True, "commit_period": chance.choice([0, 0, 0.1])}
+        durable["background_uploads"] = spec.get("background", False)
         run = drive(spec, folder, kill=kill, durable=durable).finish()
         assert run.status in (-signal.SIGKILL, 0), run.log
         kills += run.status != 0

@@ -124,6 +124,12 @@ def rename(source: Place, target: Place) -> None:
     patiently(lambda: os.replace(source, target))
 
 
+def move_file(source: Path, target: Path) -> None:
+    """Also to another disk."""
+    make_folder(target.parent)
+    patiently(lambda: shutil.move(source, target))
+
+
 def read_file(path: Path) -> bytes:
     return _under_lock(path, path.read_bytes)
 

@@ -1,10 +1,14 @@
 """The parts that a killed upload leaves in a bucket. They cost money, and no listing shows them."""
 
+import logging
 from collections.abc import Sequence
 
+from tune_durable.errors import StorageError
 from tune_durable.storage.base import Store
 from tune_durable.storage.parts import Upload
 from tune_durable.threads import parallel_map
+
+logger = logging.getLogger(__name__)
 
 
 def unfinished_uploads(store: Store) -> Sequence[Upload]:
@@ -16,3 +20,11 @@ def abort_uploads(store: Store, uploads: Sequence[Upload]) -> None:
     """For the holder of the lease, with a list taken before its own workers began to upload."""
     if parts := store.parts:
         parallel_map(parts.abort, uploads)
+
+
+def abort_abandoned(store: Store) -> None:
+    """For the holder of the lease, while none of its own workers uploads. It ends no run."""
+    try:
+        abort_uploads(store, unfinished_uploads(store))
+    except StorageError as error:
+        logger.warning("Parts of interrupted uploads may remain in the bucket. %s", error)

@@ -27,14 +27,17 @@ SEAMS = {
         "_actor_started _schedule_trial_train _schedule_trial_save _schedule_trial_stop "
         "_on_training_result _process_trial_result _process_trial_save _process_trial_restore "
         "_process_trial_failure _trial_task_failure _requeue_trial _checkpoint_trial_if_needed "
-        "_queue_decision _execute_action _stop_experiment_if_needed _wrapped",
+        "_queue_decision _execute_action _stop_experiment_if_needed _wrapped "
+        "_cleanup_stopping_actors _maybe_execute_queued_decision _on_saving_result "
+        "_schedule_trial_task _try_recover",
     },
     "ray.tune.execution.experiment_state": {
         "_ExperimentCheckpointManager": "sync_up_experiment_state on_trial_checkpoint",
     },
     "ray.train._internal.storage": {
         "StorageContext": "persist_current_checkpoint experiment_driver_staging_path "
-        "_create_validation_file _check_validation_file _update_checkpoint_index",
+        "_create_validation_file _check_validation_file _update_checkpoint_index "
+        "_get_session_path",
         "": "_FilesystemSyncer _VALIDATE_STORAGE_MARKER_FILENAME",
     },
     "ray.train._internal.syncer": {"": "Syncer SyncConfig"},
@@ -71,6 +74,7 @@ SEAMS = {
     "ray.tune.search.basic_variant": {"": "_VariantIterator"},
     "ray.tune.search.variant_generator": {"": "_count_spec_samples"},
     "ray.tune.experiment.config_parser": {"": "_make_parser"},
+    "ray.experimental.internal_kv": {"": "_internal_kv_put _internal_kv_get _internal_kv_del"},
     "ray.tune.utils.util": {"": "SafeFallbackEncoder"},
     "ray.air.execution._internal.actor_manager": {"": "random"},
 }
@@ -172,6 +176,7 @@ tuner_module = _load("ray.tune.tuner")
 tuner_internal_module = _load("ray.tune.impl.tuner_internal")
 checkpoint_module = _load("ray.train._checkpoint")
 checkpoint_manager_module = _load("ray.train._internal.checkpoint_manager")
+internal_kv = _load("ray.experimental.internal_kv")
 trial_module = _load("ray.tune.experiment.trial")
 pbt_module = _load("ray.tune.schedulers.pbt")
 trainable_module = _load("ray.tune.trainable.trainable")

@@ -40,6 +40,7 @@ class Config(compat.SyncConfig):
     auto_resume: bool = False
     mirrors: Iterable[Mirror] = ()
     local_checkpoints: LocalCheckpoints | None = None
+    background_uploads: bool = False
 
     def __init__(
         self,
@@ -53,6 +54,7 @@ class Config(compat.SyncConfig):
         auto_resume: bool = False,
         mirrors: Iterable[Mirror] | Mirror = (),
         local_checkpoints: LocalCheckpoints | None = None,
+        background_uploads: bool = False,
         **unknown: Any,
     ) -> None:
         for name, value in unknown.items():
@@ -78,8 +80,13 @@ class Config(compat.SyncConfig):
         if local_checkpoints is not None and not isinstance(local_checkpoints, LocalCheckpoints):
             local_checkpoints = LocalCheckpoints(local_checkpoints)
         self.local_checkpoints = local_checkpoints
+        self.background_uploads = options.flag("background_uploads", background_uploads)
         #: On a config that was loaded with an experiment: the mirrors that could not be stored.
         self._lost_mirrors: list[str] | None = None
+        self._made()
+
+    def _made(self) -> None:
+        """For a subclass, which then need not repeat the arguments."""
 
     @property
     def was_stored(self) -> bool:
@@ -110,6 +117,7 @@ def to_stored(config: Config) -> dict[str, Any]:
     safe = [mirror for mirror in config.mirrors if not mirror.may_hold_credentials]
     stored["mirrors"] = [(_lasting(os.fspath(each.target)), each.timeout) for each in safe]
     lost = [mirror.label for mirror in config.mirrors if mirror not in safe]
+    stored["background_uploads"] = config.background_uploads
     stored["lost_mirrors"] = [*lost, *(config._lost_mirrors or [])]
     stored["local_checkpoints"] = config.local_checkpoints and vars(config.local_checkpoints)
     return stored

@@ -7,13 +7,16 @@ from typing import Any
 
 from ray import cloudpickle
 
-from tune_durable.journal import layout, records
+from tune_durable.journal import history, layout, records
+from tune_durable.journal.holder import THIS_MACHINE
+from tune_durable.journal.names import Driver
 from tune_durable.tune import compat
 from tune_durable.tune.driver.followers import Goal
 from tune_durable.tune.pickling import Binding
 from tune_durable.tune.resume.launch import ORIGIN, Launch, Origin
 from tune_durable.tune.resume.opening import Opening
 from tune_durable.tune.resume.resumption import RESOLVERS
+from tune_durable.tune.rules import space
 from tune_durable.tune.state import loading
 from tune_durable.tune.state.tuner import STATE, TunerState
 
@@ -31,9 +34,17 @@ def run_record(opening: Opening, goal: Goal) -> records.RunRecord:
     )
 
 
+def driver_record(opening: Opening, driver: Driver) -> history.DriverRecord:
+    last_sign = opening.moment.written_at if opening.moment else None
+    here = THIS_MACHINE
+    return history.DriverRecord(driver.epoch, here.host(), here.pid(), time.time(), last_sign)
+
+
 def fixed(origin: Origin, launch: Launch, binding: Binding) -> dict[str, bytes]:
     """Written once for a run. The search space's objects serve a restore that is not given it."""
     stored = {ORIGIN: binding.dumps(vars(origin))}
+    if origin.space is not None:
+        stored |= history.space_entry(space.parameters(origin.space))
     try:
         if launch.resolvers:
             with compat.datasets_by_lineage():

@@ -14,12 +14,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tune_durable.figures import Meter
-from tune_durable.journal import layout, records
+from tune_durable.journal import history, layout, records
 from tune_durable.journal.moment import Change
 from tune_durable.storage.retry import RetryingStore
 from tune_durable.threads import parallel_map
 from tune_durable.transfer import session, upload_marks
 from tune_durable.transfer.batch import Batch
+from tune_durable.transfer.checkpoint_remains import abort_abandoned
 from tune_durable.tune import compat
 from tune_durable.tune.driver import beginning
 from tune_durable.tune.driver.followers import Goal, local_goal, make_followers
@@ -63,9 +64,10 @@ class Opened:
             if not opening.is_current(store):
                 opening = Opening.read(store, binding, launch)
             opening.warn_of_earlier_run(store)
-            capture = Capture(search, binding, opening.moment, scratch, meters["capture"])
+            storage.driver = hold.lease.driver
+            capture = Capture(search, binding, opening.moment, scratch, meters)
             capture.references.keep_best(*local_goal(followers))
-            storage.driver, storage.on_change = hold.lease.driver, capture.book.mark_dirty
+            storage.on_change = capture.book.mark_dirty
             origin = opening.origin_for(launch, search, storage._timestamp)
             resumed = continuing.load(opening, launch, origin, store, capture, scratch)
         except BaseException:
@@ -94,6 +96,8 @@ class Claimed:
         if opening.moment:
             capture.parts.restore_random(opening.moment)
         record = beginning.run_record(opening, self.goal)
+        driver = beginning.driver_record(opening, self.hold.lease.driver)
+        capture.note(driver)
         first = capture.take(loop)
         first.repairs = self.resumed.repairs if self.resumed else set()
         first.change.records[records.RUN] = records.dump(vars(record))
@@ -107,7 +111,9 @@ class Claimed:
         threads.submit(first)
         threads.flush_journal(time.monotonic() + storage.config.sync_timeout)
         parallel_map(lambda path: self.hold.store.put(path, files[path]), files)
-        return Running(self.hold, threads, capture, pace, record, tuner, self.session_name)
+        if opening.moment:
+            abort_abandoned(self.hold.store)
+        return Running(self.hold, threads, capture, pace, record, driver, tuner, self.session_name)
 
 
 @dataclass(frozen=True)
@@ -117,6 +123,7 @@ class Running:
     capture: Capture
     pace: Pace
     record: records.RunRecord
+    driver: history.DriverRecord
     tuner: TunerState | None
     session_name: str
 
@@ -130,6 +137,7 @@ class Running:
     def seal(self, loop: Loop | None) -> "Sealed":
         """In the middle of an event there is no `loop` to capture, and the last commit stands."""
         if loop:
+            self.capture.note(replace(self.driver, ended_at=time.time()))
             self.commit(loop, with_view=True, last=True)
         return Sealed(self.hold, self, bool(loop and loop.is_finished), bool(loop))
 
@@ -166,6 +174,8 @@ class Sealed:
         threads.submit(Batch(Change(self.run.capture.references.changes(None))))
         threads.flush_journal(deadline)
         self.hold.lease.check()
+        if any(each.progress.given_up for each in book.tracked.values()):
+            abort_abandoned(store)
         upload_marks.drop(store, marks, keep={m for some in book.strays.values() for m in some})
 
 

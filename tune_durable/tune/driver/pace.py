@@ -47,8 +47,20 @@ class Pace:
         slow = {phase for phase, each in figures.items() if each.slowest_round > limit} - {"queue"}
         if capture.least_period > max(limit / 3, 2 * self.commit_period):
             slow.add("capture")
-        if figures["checkpoint upload"].seconds > max(limit, capture.agenda.total_time / 4):
-            slow.add("checkpoint upload")
-        if slow:
+        uploads, trained = figures["checkpoint upload"], capture.agenda.total_time
+        in_background = capture.binding.storage.background
+        if in_background:
+            slow.discard("checkpoint upload")  # Only the time that training waits counts.
+        waited = uploads.waited_seconds if in_background else uploads.seconds
+        if waited > max(limit, trained / 4):
+            self._has_warned = True
+            remedy = "Report fewer checkpoints" if in_background else "Set background_uploads=True"
+            logger.warning(
+                "Syncing is slow. Training has waited %.0f s for checkpoint uploads. %s. %s",
+                waited,
+                remedy,
+                diagnose(figures, "checkpoint upload"),
+            )
+        elif slow:
             self._has_warned = True
             logger.warning("Syncing is slow. %s", diagnose({name: figures[name] for name in slow}))

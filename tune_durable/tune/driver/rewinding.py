@@ -13,6 +13,7 @@ from tune_durable.storage import local_files
 from tune_durable.transfer.staging import Staging
 from tune_durable.tune import compat
 from tune_durable.tune.rules import restart
+from tune_durable.tune.rules.progress import UNKNOWN
 from tune_durable.tune.rules.restart import Evidence
 from tune_durable.tune.state import logs
 from tune_durable.tune.state.tracked import Tracked
@@ -62,7 +63,7 @@ class Rewinder:
         decision = restart.decide(history, first)
         self._explain(trial, decision, rows)
         if decision.kept < len(rows):
-            self._set_aside(tracked, rows[mark.steps : decision.kept])
+            self._set_aside(tracked, rows[: decision.kept])
         if decision.kept > mark.steps:
             following = rows[decision.kept - 1].get(TRAINING_ITERATION, 0) + 1 + decision.missing
             progress.iteration_offset = max(following - result[TRAINING_ITERATION], 0)
@@ -74,17 +75,16 @@ class Rewinder:
                 for row in _read_rows(Path(trial.local_path, layout.SET_ASIDE_FILE))
             }
 
-    def _set_aside(self, tracked: Tracked, staying: list[dict[str, Any]]) -> None:
-        """`staying` are the rows past the trial's mark that are not cut."""
+    def _set_aside(self, tracked: Tracked, kept: list[dict[str, Any]]) -> None:
         trial, progress = tracked.trial, tracked.progress
-        sizes = progress.mark.sizes
+        sizes, staying = progress.mark.sizes, kept[progress.mark.steps :]
         if staying:
             names = logs.tunes_own(self._staging.log_sizes(trial.relative_logdir))
             files = {n: local_files.read_scratch_file(Path(trial.local_path, n)) for n in names}
             sizes = logs.sizes_after(files, sizes, len(staying), staying[-1])
         self.cut(trial, sizes)
-        tracked.set_statistics(progress.statistics or ({}, {}))
-        for row in staying:
+        tracked.set_statistics(progress.statistics or UNKNOWN)
+        for row in kept if progress.statistics == UNKNOWN else staying:
             trial.update_last_result(dict(row))
 
     def _explain(self, trial: Any, decision: restart.Restart, rows: list[dict[str, Any]]) -> None:

@@ -1,5 +1,7 @@
-"""The part of the controller that registers checkpoints, and keeps each one's name unique."""
+"""The part of the controller that registers checkpoints, and gives a trial only a sound one."""
 
+import copy
+import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -7,12 +9,18 @@ from typing import Any
 from ray.tune.experiment import Trial
 from ray.tune.result import TRAINING_ITERATION
 
+from tune_durable.errors import DamagedCheckpointError
 from tune_durable.figures import PhaseFigures
 from tune_durable.journal.records import CheckpointRecord, checkpoint_index
 from tune_durable.transfer.checkpoints import Manifest
 from tune_durable.tune.driver.steps import Steps
+from tune_durable.tune.rules.progress import Mark, Statistics
 from tune_durable.tune.state import logs
-from tune_durable.tune.worker.uploads import UPLOAD_REPORT, UPLOADS_IN_FLIGHT
+from tune_durable.tune.state.tracked import Tracked
+from tune_durable.tune.worker.reports import MESSAGE, Report
+from tune_durable.tune.worker.uploads import UPLOADS_IN_FLIGHT
+
+logger = logging.getLogger(__name__)
 
 #: Set while Tune registers a durable trial's checkpoint: it takes over what Tune would delete.
 releasing: ContextVar[Callable[[Any, str], None] | None] = ContextVar("releasing", default=None)
@@ -32,53 +40,80 @@ class Saves(Steps):
         return save
 
     def _process_trial_save(self, trial: Any, checkpoint_value: Any) -> None:
-        capture = self._capture
-        tracked = capture.book[trial]
-        progress, before = tracked.progress, tracked.latest
-        progress.saves_in_flight = max(progress.saves_in_flight - 1, 0)
-        if not progress.saves_in_flight and trial.is_saving:
+        tracked, tunes_own = self._capture.book[trial], super()._process_trial_save
+        place = self._note_answer(tracked, checkpoint_value)
+        tracked.progress.saves_in_flight = max(tracked.progress.saves_in_flight - 1, 0)
+        checkpoint = checkpoint_value.checkpoint
+        report = vars(checkpoint).pop(MESSAGE, None) if checkpoint else None
+        self._register(tracked, checkpoint_value, report, place, tunes_own)
+
+    def _note_answer(self, tracked: Tracked, saved: Any) -> tuple[Mark, Statistics]:
+        """Returns where the trial's logs and statistics stood at the step that was saved."""
+        progress = tracked.progress
+        if progress.saves_in_flight <= 1 + len(tracked.uploads) and tracked.trial.is_saving:
             progress.step_in_flight = False
-        report = (
-            vars(checkpoint_value.checkpoint).pop(UPLOAD_REPORT, {})
-            if checkpoint_value.checkpoint
-            else {}
-        )
-        if progress.iteration_offset and TRAINING_ITERATION in checkpoint_value.metrics:
-            checkpoint_value.metrics[TRAINING_ITERATION] += progress.iteration_offset
+        if progress.iteration_offset and TRAINING_ITERATION in saved.metrics:
+            saved.metrics[TRAINING_ITERATION] += progress.iteration_offset
+        noted = progress.noted_at(saved.metrics.get(TRAINING_ITERATION))
+        return noted or (self._capture.book.mark(tracked), tracked.statistics())
+
+    def _register(
+        self,
+        tracked: Tracked,
+        saved: Any,
+        report: Report | None,
+        place: tuple[Mark, Statistics],
+        tell_tune: Callable[[Any, Any], None],
+    ) -> None:
+        capture, trial, before = self._capture, tracked.trial, tracked.latest
         counted = trial.storage.current_checkpoint_index
         token = releasing.set(self._release)
         try:
-            super()._process_trial_save(trial, checkpoint_value)
+            tell_tune(trial, saved)
         finally:
             releasing.reset(token)
         self._mark_trial_to_checkpoint(trial)
         if (latest := tracked.latest) is before:
             return
-        path = capture.binding.path_of(latest)
-        iteration = checkpoint_value.metrics.get(TRAINING_ITERATION)
-        progress.anchor = latest
-        progress.mark, progress.statistics = progress.noted_at(iteration) or (
-            capture.book.mark(tracked),
-            tracked.statistics(),
-        )
-        tracked.fresh[latest] = progress.mark
-        if path:
-            metrics, files = checkpoint_value.metrics, report.get("files")
-            if report:
-                capture.book.manifests[path] = Manifest(path, files)
-            capture.references.offer(CheckpointRecord(trial.trial_id, path, metrics, files))
+        tracked.progress.anchor, tracked.fresh[latest] = latest, place[0]
+        tracked.progress.mark, tracked.progress.statistics = place
+        if not (path := capture.binding.path_of(latest)):
+            return
         # Tune counts registrations, and PBT can have one checkpoint registered twice.
         if checkpoint_index(path) >= 0:
             trial.storage.current_checkpoint_index = max(counted, checkpoint_index(path))
-        if report and path != capture.binding.path_of(before):
-            self._checkpoint_manager.meters["checkpoint upload"].add(
-                PhaseFigures.from_json(report["figures"])
-            )
+        if report and path not in capture.references.manifests:
+            capture.references.manifests[path] = Manifest(path, report.files, report.checksums)
+            figures = PhaseFigures.from_json(report.figures)
+            self._checkpoint_manager.meters["checkpoint upload"].add(figures)
+        known = capture.references.manifest(path)
+        capture.references.offer(
+            CheckpointRecord(trial.trial_id, path, saved.metrics, known.files, known.checksums)
+        )
 
     def _release(self, filesystem: Any, path: str) -> None:
         """Takes over a checkpoint that Tune would delete now. One from elsewhere is left alone."""
         if inside := self._capture.binding.relative(filesystem, path):
             self._capture.references.release(inside)
+
+    def _schedule_trial_task(self, trial: Any, method_name: str, **task: Any) -> Any:
+        if method_name == "restore" and (path := self._capture.binding.path_of(task["args"][0])):
+            source, known = copy.copy(task["args"][0]), self._capture.references.manifest(path)
+            source.checkpoint, task["args"] = copy.copy(source.checkpoint), (source,)
+            setattr(source.checkpoint, MESSAGE, (known.files, known.checksums))
+        return super()._schedule_trial_task(trial, method_name, **task)
+
+    def _trial_task_failure(self, trial: Any, exception: Exception) -> None:
+        tracked, cause = self._capture.book[trial], getattr(exception, "cause", None)
+        if trial.is_restoring and isinstance(cause, DamagedCheckpointError):
+            references = self._capture.references
+            self._capture.book.index_checkpoints(tracked)
+            references.note_damage(tracked.latest_path)
+            if older := tracked.fall_back(lambda path: path not in references.damaged):
+                logger.warning("%s Trial %s goes back to %s.", cause, trial, older)
+                self._try_recover(trial, exc=exception)
+                return
+        super()._trial_task_failure(trial, exception)
 
     def _process_trial_failure(self, trial: Any, exception: Exception) -> None:
         tracked = self._capture.book[trial]
@@ -88,11 +123,11 @@ class Saves(Steps):
         self._mark_trial_to_checkpoint(trial)
 
     def _schedule_trial_stop(self, trial: Any, exception: Exception | None = None) -> None:
-        progress = self._capture.book[trial].progress
-        unseen = progress.saves_in_flight + progress.step_in_flight
+        tracked = self._capture.book[trial]
+        progress, uploading = tracked.progress, len(tracked.uploads)
+        unseen = progress.saves_in_flight - uploading + progress.step_in_flight
         if unseen and trial.status == Trial.RUNNING:
-            count = max(unseen, UPLOADS_IN_FLIGHT) if exception else unseen
-            self._capture.book[trial].give_up_numbers(count=count)
-        progress.saves_in_flight, progress.step_in_flight = 0, False
+            tracked.give_up_numbers(count=max(unseen, UPLOADS_IN_FLIGHT) if exception else unseen)
+        progress.saves_in_flight, progress.step_in_flight = uploading, False
         trial.storage.has_run |= trial.status == Trial.RUNNING
         super()._schedule_trial_stop(trial, exception=exception)

@@ -9,7 +9,7 @@ from ray.tune.schedulers import TrialScheduler
 from ray.tune.stopper import CombinedStopper, FunctionStopper
 from ray.tune.utils import flatten_dict
 
-from tune_durable.tune.driver.admission import Admission
+from tune_durable.tune.driver.chronicle import Chronicled
 from tune_durable.tune.driver.rewinding import Rewinder
 from tune_durable.tune.rules import restart
 from tune_durable.tune.state.logs import FILE_LOGGERS
@@ -39,7 +39,7 @@ class PatientCallbacks(CallbackList):
         return error
 
 
-class Steps(Admission):
+class Steps(Chronicled):
     _rewinder: Rewinder
 
     def _actor_started(self, tracked_actor: Any, *arguments: Any, **keywords: Any) -> None:
@@ -52,6 +52,7 @@ class Steps(Admission):
         progress.starting, progress.iteration_offset, progress.first_in_line = True, 0, False
         progress.statistics = progress.statistics or tracked.statistics()
         progress.recent.clear()
+        self._note_start(tracked)
         super()._actor_started(tracked_actor, *arguments, **keywords)
 
     def _process_trial_restore(self, trial: Any) -> None:
@@ -79,10 +80,12 @@ class Steps(Admission):
         tracked = self._capture.book[trial]
         progress = tracked.progress
         is_step = RESULT_DUPLICATE not in result
+        progress.has_returned = not is_step
         # A function's checkpoint is in storage by now, and in flight until it is registered.
         progress.step_in_flight = bool(result.get(SHOULD_CHECKPOINT))
         if is_step and progress.starting:
             self._rewinder.rewind(tracked, result)
+            self._note_place(tracked)
         if is_step and progress.iteration_offset:
             result[TRAINING_ITERATION] += progress.iteration_offset
         to_come = restart.repeats_after(progress.repeats, result) if is_step else None
@@ -96,7 +99,7 @@ class Steps(Admission):
             progress.starting, progress.pending = False, None
             decision = super()._process_trial_result(trial, result)
             progress.added_keys += self._callbacks.added_keys.difference(progress.added_keys)
-        if is_step and progress.saves_in_flight:
+        if is_step and progress.saves_in_flight > len(tracked.uploads):
             mark = self._capture.book.mark(tracked)
             progress.recent.append((result.get(TRAINING_ITERATION), mark, tracked.statistics()))
         self._mark_trial_to_checkpoint(trial)
@@ -120,9 +123,8 @@ class Steps(Admission):
                 callback.on_trial_result(self._iteration, self._trials, trial, result)
         trial.update_last_result(result)
         if decision != TrialScheduler.PAUSE:
-            self._checkpoint_trial_if_needed(
-                trial, force=bool(pending or result.get(SHOULD_CHECKPOINT))
-            )
+            is_owed = pending == TrialScheduler.CONTINUE  # It waited for a save, and nothing else.
+            self._checkpoint_trial_if_needed(trial, force=is_owed or result.get(SHOULD_CHECKPOINT))
         if trial.is_saving:
             self._cached_trial_decisions[trial.trial_id] = decision
             return None

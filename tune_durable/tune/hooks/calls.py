@@ -8,11 +8,13 @@ from typing import Any
 
 from tune_durable.journal import layout
 from tune_durable.storage import local_files
-from tune_durable.tune import pickling
+from tune_durable.transfer.checkpoints import Manifest
+from tune_durable.tune import compat, pickling
 from tune_durable.tune.driver.controller import stepping
 from tune_durable.tune.driver.saves import releasing
 from tune_durable.tune.state.logs import appending_summary_writer
 from tune_durable.tune.worker.context import DurableStorage, owner_of
+from tune_durable.tune.worker.reports import MESSAGE, Ticket
 
 
 def note_change(original: Callable[[Any], None], trial: Any) -> None:
@@ -101,14 +103,29 @@ def download_checkpoint(
 ) -> None:
     if owner := owner_of(fs, fs_path):
         storage, folder = owner
-        storage.syncer.download_checkpoint(storage.experiment_fs_path, folder, local_path)
+        storage.courier.download(folder, Path(local_path))
     else:
         original(fs=fs, fs_path=fs_path, local_path=local_path, **options)
 
 
 def checkpoint_exists(original: Callable[..., bool], fs: Any, fs_path: str) -> bool:
-    """Waits out an outage, where Ray's own check would fail the trial."""
-    owner = owner_of(fs, fs_path)
-    if owner and owner[0].store.list(owner[1]):
-        return True
-    return original(fs, fs_path)
+    """Ray asks this as a trial is restored, which makes it the place to refuse a damaged one."""
+    restore = compat.calling_frame("restore", compat.trainable_module)
+    if not restore or not (owner := owner_of(fs, fs_path)):
+        return original(fs, fs_path)
+    courier, folder = owner[0].courier, owner[1]
+    courier.await_uploads()
+    sent = getattr(restore.f_locals["checkpoint"], MESSAGE, None)
+    try:
+        courier.check(Manifest(folder, *sent) if isinstance(sent, tuple) else Manifest(folder))
+    except FileNotFoundError:
+        return False
+    return True
+
+
+def once_stored(original: Callable[..., Any], checkpoint: Any, *given: Any, **named: Any) -> Any:
+    """For a trainable that reads a checkpoint which it has only just reported."""
+    is_uploading = isinstance(getattr(checkpoint, MESSAGE, None), Ticket)
+    if is_uploading and (owner := owner_of(checkpoint.filesystem, checkpoint.path)):
+        owner[0].courier.await_uploads()
+    return original(checkpoint, *given, **named)

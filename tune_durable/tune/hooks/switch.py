@@ -77,7 +77,9 @@ def _hooks() -> Iterator[tuple[Any, str, Replace]]:
     yield JsonLoggerCallback, "log_trial_start", _around(calls.patiently)
     yield compat.trial_module, "open", lambda _: calls.open_file
     yield compat.pbt_module, "open", lambda _: calls.open_file
-    # Workers restore in parallel, and wait for absent storage.
+    # Workers check what they restore, and wait for absent storage and for their own uploads.
+    for name in "as_directory", "get_metadata", "set_metadata":
+        yield compat.Checkpoint, name, _around(calls.once_stored)
     yield compat.checkpoint_module, "_download_from_fs_path", _around(calls.download_checkpoint)
     yield compat.trainable_module, "_exists_at_fs_path", _around(calls.checkpoint_exists)
     # Ray Client: the installed config travels to the remote driver.
@@ -108,11 +110,10 @@ class DurableSyncConfig(config.Config):
         auto_resume: Whether running the script again, with the same `name`, continues the run.
         mirrors: Further places that follow the experiment.
         local_checkpoints: Checkpoints to keep on the driver's machine.
+        background_uploads: Whether `report` returns once a checkpoint is copied aside.
     """
 
-    @functools.wraps(config.Config.__init__, assigned=())
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def _made(self) -> None:
         arm()  # Also when unpickled: under Ray Client, the remote driver has heard of nothing else.
 
     def __bool__(self) -> bool:
@@ -204,7 +205,7 @@ def _carry_installed_config(original: Callable[..., Any], *given: Any, **named: 
     if not config.installation.active:
         return remote
 
-    def chosen(given: Any) -> config.Config:
+    def chosen(given: Any) -> Any:
         return DurableSyncConfig.like(config.applicable(given) or given)
 
     def call(**arguments: Any) -> Any:

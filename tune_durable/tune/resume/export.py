@@ -1,10 +1,12 @@
 """Writes plain Ray's layout from the journal, so that Ray without this package can resume it."""
 
+import functools
 import json
+import logging
 import time
 from collections.abc import Sequence
 
-from tune_durable.errors import OptionError, StorageError
+from tune_durable.errors import DamagedCheckpointError, OptionError, StorageError
 from tune_durable.experiment import require_moment
 from tune_durable.journal import layout, records
 from tune_durable.journal.lease import BEATS_PER_TIMEOUT, Lease
@@ -14,6 +16,7 @@ from tune_durable.storage.base import Entry, Store
 from tune_durable.storage.location import Location
 from tune_durable.threads import Job, parallel_map
 from tune_durable.transfer import namesakes
+from tune_durable.transfer.checkpoints import check_checkpoint, copy_checkpoint
 from tune_durable.transfer.committer import deleted_files
 from tune_durable.transfer.folders import copy_file, empty_folders
 from tune_durable.transfer.inventory import Inventory
@@ -22,14 +25,18 @@ from tune_durable.transfer.upload_marks import marks_among
 from tune_durable.tune import compat
 from tune_durable.tune.config import Config
 from tune_durable.tune.resume.resumption import fall_back_if_gone
+from tune_durable.tune.rules.references import DAMAGED, References
 from tune_durable.tune.state import loading, logs, parts
 from tune_durable.tune.state.state_file import StateFiles
 from tune_durable.tune.state.tracked import Tracked
-from tune_durable.tune.state.trials import load_trials, read_manifests
+from tune_durable.tune.state.trials import load_trials
 from tune_durable.tune.state.tuner import TunerState
 from tune_durable.tune.worker.context import binding_at
 
+logger = logging.getLogger(__name__)
+
 _MOST_TRIES = 5
+_CHECKPOINTS_AT_ONCE = 4
 
 
 def export_experiment(
@@ -115,12 +122,31 @@ def _export(
     binding = binding_at(place)
     session = layout.new_session(listing if lease else [], epoch, time.time())
     files = read_files(source, moment)
-    manifests = read_manifests(moment)
+    references = References(moment)
+
+    @functools.cache
+    def is_good(path: str) -> bool:
+        """Plain Ray would load a damaged one, so an export checks what it hands over."""
+        try:
+            if lease:
+                check_checkpoint(source, references.manifest(path))
+            else:
+                copy_checkpoint(source, references.manifest(path), target)
+        except (DamagedCheckpointError, FileNotFoundError) as error:
+            logger.warning("%s", error)
+            if not lease:
+                target.delete_folder(path)
+            return False
+        return True
+
+    if not lease:
+        needed = records.referenced_checkpoints(moment, records.read_trials(moment))
+        parallel_map(is_good, needed, _CHECKPOINTS_AT_ONCE)
     with loading.explained(moment, binding, source.label):
         loaded = load_trials(moment, binding, stub=True)
         for tracked in loaded:
             if tracked.trial.status != "TERMINATED":
-                fall_back_if_gone(tracked, inventory, manifests)
+                fall_back_if_gone(tracked, references, is_good)
             _ready_for_plain_ray(tracked, inventory, files)
         rest = parts.stored_for_plain_ray(moment, binding, session)
         renders = StateFiles(binding).render([each.trial for each in loaded], rest, lags=False)
@@ -169,16 +195,16 @@ def _ready_for_plain_ray(tracked: Tracked, inventory: Inventory, files: dict[str
 def _copy_unjournaled(
     source: Store, target: Store, listing: Sequence[Entry], moment: Moment
 ) -> None:
-    """All else in the trials' folders, but for checkpoints of ours that no trial refers to."""
+    """What lies in the trials' folders beside our checkpoints and the journal's files."""
     trials = records.read_trials(moment)
     folders = {trial.folder for trial in trials}
     ours = {mark.checkpoint for mark in marks_among(listing)}
-    ours.update(moment.under(GARBAGE), moment.under(records.RELEASED))
-    unwanted = ours - records.referenced_checkpoints(moment, trials)
+    ours.update(moment.under(GARBAGE), moment.under(records.RELEASED), moment.under(DAMAGED))
+    ours |= records.referenced_checkpoints(moment, trials)
     journaled = {*map(namesakes.safe_path, moment.file_sizes), *deleted_files(moment)}
 
     def belongs(path: str) -> bool:
-        if (match := records.CHECKPOINT_PATH.match(path)) and match["folder"] in unwanted:
+        if (match := records.CHECKPOINT_PATH.match(path)) and match["folder"] in ours:
             return False
         return "/" in path and path.partition("/")[0] in folders and path not in journaled
 

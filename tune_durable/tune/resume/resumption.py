@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,15 +13,15 @@ from tune_durable.journal.behind import copy_behind
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.reader import read_files
 from tune_durable.storage.base import Store
-from tune_durable.transfer.checkpoints import Manifest
 from tune_durable.transfer.inventory import Inventory
 from tune_durable.transfer.upload_marks import marks_among
 from tune_durable.tune.rules import plan
+from tune_durable.tune.rules.references import References
 from tune_durable.tune.state import space
 from tune_durable.tune.state.capture import Capture
 from tune_durable.tune.state.placeholders import Resolvers
 from tune_durable.tune.state.tracked import Tracked
-from tune_durable.tune.state.trials import load_trials, read_manifests
+from tune_durable.tune.state.trials import load_trials
 
 logger = logging.getLogger(__name__)
 
@@ -50,20 +50,23 @@ def undated(folder: str) -> str:
 
 
 def fall_back_if_gone(
-    tracked: Tracked, inventory: Inventory, manifests: Mapping[str, Manifest]
+    tracked: Tracked, references: References, is_good: Callable[[str], bool]
 ) -> None:
-    """Gives a trial whose checkpoint storage lacks its newest surviving one, or none."""
-
-    def is_whole(path: str) -> bool:
-        return inventory.is_whole(path, manifests[path].files if path in manifests else None)
-
-    if (lost := tracked.latest_path) is None or is_whole(lost):
+    """With no good checkpoint left, a trial keeps its damaged one, and so fails and names it."""
+    if (lost := tracked.latest_path) is None or is_good(lost):
         return
-    newest = tracked.fall_back(is_whole)
-    outcome = f"continues from {newest}" if newest else "starts again"
-    logger.warning(
-        "The checkpoint %s is missing or incomplete, so trial %s %s.", lost, tracked.trial, outcome
-    )
+    # Plain Ray deletes a checkpoint before its state says so, which is no damage.
+    is_recorded = references.manifest(lost).files is not None
+    references.note_damage(lost if is_recorded else None)
+    newest = tracked.fall_back(is_good, or_to_start=not is_recorded)
+    if newest or not is_recorded:
+        outcome = f"continues from {newest}" if newest else "starts again"
+        logger.warning(
+            "The checkpoint %s is missing or incomplete, so trial %s %s.",
+            lost,
+            tracked.trial,
+            outcome,
+        )
 
 
 def from_journal(
@@ -78,11 +81,11 @@ def from_journal(
             moment.head,
         )
     listing, retries = store.list("", recursive=True), actions.errored == "resume"
-    if error := copy_behind(records.read_trials(moment), listing, store.label, retries):
+    trials, own_files = records.read_trials(moment), moment.file_sizes
+    if error := copy_behind(trials, listing, store.label, errored=retries, own_files=own_files):
         raise error
     inventory, loaded = Inventory(listing), load_trials(moment, capture.binding)
     capture.book.add_loaded(loaded)
-    capture.book.manifests = read_manifests(moment)
     has_scheduler = capture.parts.restore(moment, loaded)
     if not resolvers and RESOLVERS in moment.records:
         resolvers = capture.binding.loads(moment.records[RESOLVERS])
@@ -117,6 +120,10 @@ def settle(
     label: str,
 ) -> Resumed:
     """Carries out each trial's fate. The adoption of plain Ray's state ends here too."""
+
+    def is_whole(path: str) -> bool:
+        return inventory.is_whole(path, capture.references.manifest(path).files)
+
     waiting = capture.agenda.waiting
     fates = [plan.fate(t.trial.status, actions, waiting.get(t.trial.trial_id)) for t in loaded]
     continuing, cut_short = [], []
@@ -131,7 +138,7 @@ def settle(
             cut_short.append(trial)
         if fate.continues:
             continuing.append(tracked)
-            fall_back_if_gone(tracked, inventory, capture.book.manifests)
+            fall_back_if_gone(tracked, capture.references, is_whole)
         if fate.continues or fate.waits_to:
             space.refresh_objects(trial, resolvers)
             capture.book.mark_dirty(trial)

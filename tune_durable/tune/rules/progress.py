@@ -23,6 +23,8 @@ class Mark(NamedTuple):
 START = Mark(0, {})
 #: Tune's extremes and averages of each metric, and its windows of last values.
 Statistics = tuple[dict[str, Any], dict[str, Any]]
+#: Those at a mark that nobody noted. They are worked out from the rows.
+UNKNOWN: Statistics = ({}, {})
 
 
 @dataclass
@@ -58,6 +60,8 @@ class Progress:
     #: Checkpoints that its worker may have begun, and the driver has not registered.
     saves_in_flight: int = 0
     step_in_flight: bool = False
+    #: Its function has returned, and Tune has repeated its last result.
+    has_returned: bool = False
     #: The values of `added_keys` for the steps being repeated, by iteration.
     added_values: dict[Any, dict[str, Any]] = field(default_factory=dict)
     # A save can be answered after the next result, so the marks of the last few steps are kept.

@@ -6,7 +6,19 @@ from typing import NamedTuple
 
 from tune_durable.journal import records
 from tune_durable.journal.moment import GARBAGE, Moment
+from tune_durable.transfer.checkpoints import Manifest
 from tune_durable.transfer.upload_marks import UploadMark
+
+DAMAGED = "damaged/"
+
+
+def read_manifests(moment: Moment) -> dict[str, Manifest]:
+    kept = records.read_checkpoints(moment).values()
+    manifests = {each.path: Manifest(each.path, each.files, each.checksums) for each in kept}
+    for path, data in moment.under(records.RELEASED).items():
+        if data:
+            manifests[path] = Manifest(path, *records.parse(records.RELEASED + path, data, list))
+    return manifests
 
 
 class Standing(NamedTuple):
@@ -36,6 +48,17 @@ class References:
         self._released = set(self._stored)
         self._stored_best = self._best = records.read_best_checkpoint(base) if base else None
         self._goal: tuple[str, str] | None = None
+        #: What each checkpoint holds, for as long as something may load it.
+        self.manifests = read_manifests(base) if base else {}
+        #: Those that failed their check. They are never deleted: someone may yet mend them.
+        self.damaged = set(base.under(DAMAGED)) if base else set()
+        self._stored_damaged = set(self.damaged)
+
+    def manifest(self, path: str) -> Manifest:
+        return self.manifests.get(path) or Manifest(path)
+
+    def note_damage(self, path: str | None) -> None:
+        self.damaged.update([path] if path else [])
 
     def keep_best(self, metric: str | None, mode: str | None) -> None:
         """Holds on to the best checkpoint so far, which could come and go between two commits."""
@@ -57,9 +80,6 @@ class References:
             if not self._counts[path]:
                 del self._counts[path]
 
-    def counts(self, path: str) -> bool:
-        return path in self._counts
-
     def release(self, path: str) -> None:
         """It is deleted once nothing refers to it."""
         self._released.add(path)
@@ -78,8 +98,14 @@ class References:
         held = self._of_scheduler | ({self._best.path} if self._best else set())
         garbage = {path for path in self._released if path not in self._counts} - held
         self._released -= garbage
-        changed.update({GARBAGE + path: b"" for path in garbage})
+        for path in garbage - self.damaged:
+            changed[GARBAGE + path] = b""
+            self.manifests.pop(path, None)
+        changed.update({DAMAGED + path: b"" for path in self.damaged - self._stored_damaged})
+        self._stored_damaged = set(self.damaged)
         changed.update({records.RELEASED + path: None for path in self._stored - self._released})
-        changed.update({records.RELEASED + path: b"" for path in self._released - self._stored})
+        for path in self._released - self._stored:  # Its own record goes, but it may be loaded yet.
+            known = self.manifest(path)
+            changed[records.RELEASED + path] = records.dump([known.files, known.checksums])
         self._stored = set(self._released)
         return changed

@@ -1,12 +1,14 @@
 """Compares the search space of a script with the one that its experiment began with."""
 
 import logging
+import math
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from tune_durable.errors import ResumeError
+from tune_durable.journal.history import Parameter
 from tune_durable.storage.credentials import redact
 
 logger = logging.getLogger(__name__)
@@ -53,6 +55,24 @@ def check_unchanged(stored: Space, given: Space, label: str) -> None:
             f"The search space is not that of the experiment at {label}: {'; '.join(problems)}. "
             "Change it back to continue that experiment, or choose another `name` for a new one."
         )
+
+
+def parameters(space: Space) -> list[Parameter]:
+    """The searched keys, for people who look at the search later."""
+    searched = (("/".join(map(str, path)), *each) for path, each in space.items())
+    return [_parameter(*each) for each in searched if each[1] in ("grid", "distribution")]
+
+
+def _parameter(name: str, kind: str, outline: Any) -> Parameter:
+    domain = next(iter(outline.values())) if isinstance(outline, Mapping) else {}
+    if kind == "grid" or "categories" in domain:
+        return Parameter(name, "categorical", choices=domain.get("categories", outline))
+    if "lower" not in domain:
+        return Parameter(name, "other")
+    low, high = (
+        domain[end] if math.isfinite(domain[end] or 0) else None for end in ("lower", "upper")
+    )
+    return Parameter(name, "log" if "LogUniform" in repr(domain) else "linear", low, high)
 
 
 def changed_keys(stored: Space, given: Space) -> list[str]:

@@ -3,10 +3,12 @@
 import time
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tune_durable.figures import Meter, PhaseFigures
+from tune_durable.journal import history
 from tune_durable.journal.moment import Moment
 from tune_durable.transfer.batch import Batch
 from tune_durable.transfer.staging import Staging
@@ -39,15 +41,25 @@ class Loop(NamedTuple):
 
 class Capture:
     def __init__(
-        self, search: Search, binding: Binding, base: Moment | None, scratch: Path, meter: Meter
+        self,
+        search: Search,
+        binding: Binding,
+        base: Moment | None,
+        scratch: Path,
+        meters: Mapping[str, Meter],
     ) -> None:
         self.binding = binding
         self.agenda = load_agenda(base, binding)
         self.references = References(base)
         self.staging = Staging(Path(binding.storage.experiment_driver_staging_path), base)
         self.book = TrialBook(binding, self.references, self.staging)
-        self.parts = Parts(search, binding, self.agenda, scratch / "searcher", meter)
-        self._meter = meter
+        self.parts = Parts(search, binding, self.agenda, scratch / "searcher", meters["capture"])
+        #: The checkpoints that wait for their upload.
+        self.backlog = history.Uploads()
+        self._stored_backlog = base and history.read_one(base, history.UPLOADS, history.Uploads)
+        self._reused_before = self._stored_backlog.reused_bytes if self._stored_backlog else 0
+        self._chronicle = history.Chronicle(binding.storage.driver.epoch)
+        self._meter, self._upload_meter = meters["capture"], meters["checkpoint upload"]
         self._state_files = StateFiles(binding)
         #: What a capture has taken so far. It waits here for the next if that one fails.
         self._taken = Batch()
@@ -65,6 +77,14 @@ class Capture:
         return max(
             2 * self._view_cost / LOOP_SHARE, self._state_files.size / _STATE_FILE_BYTES_PER_SECOND
         )
+
+    def note(self, news: Any) -> dict[str, bytes]:
+        """Adds one of `history`'s records to the next commit."""
+        self.add_records(entry := self._chronicle.entry(news))
+        return entry
+
+    def add_records(self, records: Mapping[str, bytes]) -> None:
+        self._taken.change.records.update(records)
 
     def take(self, loop: Loop, last: bool = False, view_of: str | None = None) -> Batch:
         """Everything that has changed, or after an error nothing: the next call has it all.
@@ -84,6 +104,11 @@ class Capture:
                 self.agenda.iteration = loop.iteration
             self.agenda.total_time, self.agenda.stopped_cleanly = loop.total_time, last
             self.parts.capture(self.book.next_order, into=batch.change.records)
+            reused = self._reused_before + self._upload_meter.read().saved_bytes
+            backlog = replace(self.backlog, reused_bytes=reused)
+            if backlog != (self._stored_backlog or history.Uploads()):
+                self.note(backlog)
+                self._stored_backlog = backlog
             held = () if finished else self.parts.scheduler_checkpoints
             batch.change.records.update(self.references.changes(held))
             self._costs.append(trials_cost + time.monotonic() - parts_started)

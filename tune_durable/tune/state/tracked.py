@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from ray.tune.experiment import Trial
@@ -12,8 +13,9 @@ from ray.tune.schedulers import TrialScheduler
 
 from tune_durable.journal.records import checkpoint_index
 from tune_durable.transfer.inventory import Inventory
-from tune_durable.tune.rules.progress import START, Mark, Progress, Statistics
+from tune_durable.tune.rules.progress import START, UNKNOWN, Mark, Progress, Statistics
 from tune_durable.tune.rules.references import Standing
+from tune_durable.tune.worker.reports import Ticket
 from tune_durable.tune.worker.uploads import UPLOADS_IN_FLIGHT
 
 
@@ -26,6 +28,19 @@ class Kept(NamedTuple):
 
 
 @dataclass
+class Upload:
+    """A checkpoint that a worker has copied aside, and that Tune has yet to hear of."""
+
+    ticket: Ticket
+    saved: Any
+    #: Where the trial's logs and statistics stood at its step.
+    place: tuple[Mark, Statistics]
+    #: The trial's latest checkpoint before it, unless a scheduler steps in.
+    follows: Any
+    reported_at: float
+
+
+@dataclass
 class Tracked:
     trial: Any
     order: int
@@ -35,6 +50,7 @@ class Tracked:
     fresh: dict[Any, Mark] = field(default_factory=dict)
     checkpoint_count: int = 0
     latest_path: str | None = None
+    uploads: deque[Upload] = field(default_factory=deque)
 
     @property
     def manager(self) -> Any:
@@ -78,16 +94,17 @@ class Tracked:
         self.progress.given_up += [*passed, *range(first, first + count)]
         self.trial.storage.current_checkpoint_index += count
 
-    def fall_back(self, is_good: Callable[[str], bool]) -> str | None:
-        """Keeps only its good checkpoints, goes back to the newest of them, and names that."""
-        good = {r: kept for r, kept in self.kept.items() if kept.path and is_good(kept.path)}
-        manager, progress = self.manager, self.progress
-        manager._checkpoint_results = [r for r in manager._checkpoint_results if r in good]
-        newest = max(good, key=lambda result: checkpoint_index(good[result].path), default=None)
-        manager._latest_checkpoint_result = progress.anchor = newest
-        progress.mark = good[newest].mark if newest else START
-        progress.statistics = progress.statistics if newest else ({}, {})
-        return good[newest].path if newest else None
+    def fall_back(self, is_good: Callable[[str], bool], or_to_start: bool = False) -> str | None:
+        """Goes back to its newest good checkpoint, and names it. The newer ones leave its list."""
+        kept = sorted(self.kept.items(), key=lambda pair: -checkpoint_index(pair[1].path))
+        bad = dict(takewhile(lambda pair: not (pair[1].path and is_good(pair[1].path)), kept))
+        newest, good = kept[len(bad)] if len(kept) > len(bad) else (None, Kept("", None, START))
+        if newest or or_to_start:
+            manager, progress = self.manager, self.progress
+            manager._checkpoint_results = [r for r in manager._checkpoint_results if r not in bad]
+            manager._latest_checkpoint_result = progress.anchor = newest
+            progress.mark, progress.statistics = good.mark, UNKNOWN
+        return good.path
 
 
 def _copy(analysis: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from ray.tune.experiment import Trial
 
 from tune_durable.journal import records
 from tune_durable.journal.moment import Moment
-from tune_durable.transfer.checkpoints import Manifest
 from tune_durable.transfer.staging import Staging
 from tune_durable.transfer.upload_marks import UploadMark
 from tune_durable.tune.pickling import Binding
@@ -26,8 +25,6 @@ class TrialBook:
 
     def __init__(self, binding: Binding, references: References, staging: Staging) -> None:
         self._binding, self._references, self._staging = binding, references, staging
-        #: By path, what each kept checkpoint holds.
-        self.manifests: dict[str, Manifest] = {}
         #: By trial folder, the marks of uploads that no commit has named.
         self.strays: dict[str, list[UploadMark]] = {}
         self.tracked: dict[str, Tracked] = {}
@@ -172,8 +169,10 @@ class TrialBook:
         path = self._binding.path_of(result)
         self._unsent[_CHECKPOINT_PICKLE + key] = self._binding.dumps((result, tuple(mark)))
         if path:
-            files = self.manifests.get(path, Manifest(path)).files
-            record = records.CheckpointRecord(tracked.trial.trial_id, path, result.metrics, files)
+            known = self._references.manifest(path)
+            record = records.CheckpointRecord(
+                tracked.trial.trial_id, path, result.metrics, known.files, known.checksums
+            )
             self._unsent[records.CHECKPOINT + key] = records.dump(vars(record))
         tracked.checkpoint_count += 1
         tracked.kept[result] = Kept(key, path, mark)
@@ -181,15 +180,8 @@ class TrialBook:
 
     def _forget(self, kept: Kept) -> None:
         self._references.drop(kept.path)
-        if kept.path and not self._references.counts(kept.path):
-            self.manifests.pop(kept.path, None)
         for prefix in records.CHECKPOINT, _CHECKPOINT_PICKLE:
             self._unsent[prefix + kept.key] = None
-
-
-def read_manifests(moment: Moment) -> dict[str, Manifest]:
-    kept = records.read_checkpoints(moment).values()
-    return {each.path: Manifest(each.path, each.files, each.checksums) for each in kept}
 
 
 def load_trials(moment: Moment, binding: Binding, stub: bool = False) -> list[Tracked]:

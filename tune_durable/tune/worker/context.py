@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import os
+import secrets
 import weakref
 from collections.abc import Callable
 from itertools import takewhile
@@ -19,14 +20,18 @@ from tune_durable.storage.retry import RetryingStore
 from tune_durable.tune import compat, pickling
 from tune_durable.tune.config import Config, plain_config
 from tune_durable.tune.pickling import Binding
-from tune_durable.tune.worker import uploads
+from tune_durable.tune.worker.reports import MESSAGE
+from tune_durable.tune.worker.saver import current_saver
 from tune_durable.tune.worker.syncer import DurableSyncer
 from tune_durable.tune.worker.travel import Arrival
+from tune_durable.tune.worker.uploads import Courier
 
-_OUR_FIELDS = ("config", "driver", "on_change", "staging_suffix", "has_run", "log_files")
+#: Of our attributes, those that a worker gets. `get_trial_dir()` lies in the driver's staging.
+_FOR_WORKERS = ("staging_suffix", "has_run", "log_files", "background")
+_OUR_FIELDS = ("config", "driver", "on_change", "courier", *_FOR_WORKERS)
 
-#: The contexts of the trials that run in this process.
-_on_this_worker: "weakref.WeakSet[DurableStorage]" = weakref.WeakSet()
+#: The contexts of the trials that run in this process, in the order in which they came.
+_on_this_worker: "weakref.WeakKeyDictionary[DurableStorage, None]" = weakref.WeakKeyDictionary()
 
 
 class DurableStorage(compat.StorageContext):
@@ -43,6 +48,7 @@ class DurableStorage(compat.StorageContext):
     has_run = False
     #: Where in its working directory the trial's output goes, under `log_to_file`.
     log_files: tuple[str | None, ...] = ()
+    background = False
 
     @staticmethod
     def create(
@@ -68,6 +74,7 @@ class DurableStorage(compat.StorageContext):
         """A durable copy of any storage context."""
         durable = _with_state(getattr(storage, "plain_class", type(storage)), vars(storage))
         durable.config, durable.sync_config = config, plain_config(config)
+        durable.background = config.background_uploads
         durable.syncer = DurableSyncer(
             storage.storage_filesystem, config.sync_period, config.sync_timeout
         )
@@ -81,6 +88,11 @@ class DurableStorage(compat.StorageContext):
     def store(self) -> RetryingStore:
         store: RetryingStore = self.syncer.store(self.experiment_fs_path)
         return store
+
+    @functools.cached_property
+    def courier(self) -> Courier:
+        fetched = Path(self._get_session_path(), "fetched", secrets.token_hex(8))
+        return Courier(self.store, self.driver, fetched)
 
     @property
     def experiment_driver_staging_path(self) -> str:
@@ -119,10 +131,7 @@ class DurableStorage(compat.StorageContext):
             return recipe
         driver = self.driver and tuple(self.driver)
         plain_class, state = self.plain_form(self.storage_filesystem)
-        # A function's `get_trial_dir()` is its folder in the driver's staging.
-        state.update(
-            staging_suffix=self.staging_suffix, has_run=self.has_run, log_files=self.log_files
-        )
+        state.update({name: getattr(self, name) for name in _FOR_WORKERS})
         return Arrival(), (plain_class, state, driver)
 
     def _create_validation_file(self) -> None:
@@ -130,11 +139,11 @@ class DurableStorage(compat.StorageContext):
 
     def _check_validation_file(self) -> None:
         if self.driver:
-            uploads.check_lease(self.store, self.driver)
+            self.courier.check_lease()
 
     def _update_checkpoint_index(self, metrics: dict[str, Any]) -> None:
         # The driver does not hear of the checkpoints that a class Trainable saves by itself.
-        if self.has_run and self in _on_this_worker and uploads.calling_methods()[0]:
+        if self.has_run and self in _on_this_worker and current_saver().is_class:
             self.has_run = False
             stored = self.store.list(self.trial_dir_name)
             numbers = [checkpoint_index(entry.path) for entry in stored]
@@ -157,10 +166,15 @@ class DurableStorage(compat.StorageContext):
         if checkpoint.filesystem.type_name == "local" and not os.path.isdir(checkpoint.path):
             raise FileNotFoundError(f"The checkpoint {checkpoint.path} is not a folder.")
         folder = f"{self.trial_dir_name}/{self.checkpoint_dir_name}"
+        saver = current_saver()
+        # A trainable that saves for itself may read the path at once.
+        may_lag = self.background and saver.is_for_tune and saver.step
+        send = self.courier.upload_later if may_lag else self.courier.upload
         with checkpoint.as_directory() as source:
-            report = uploads.upload(Path(source), self.store, folder, self.driver)
+            message = send(Path(source), folder, saver)
         stored = type(checkpoint)(filesystem=self.storage_filesystem, path=self.checkpoint_fs_path)
-        setattr(stored, uploads.UPLOAD_REPORT, report)
+        if saver.is_for_tune:
+            setattr(stored, MESSAGE, message)
         return stored
 
 
@@ -202,7 +216,7 @@ def rebuild(plain_class: Any, state: dict[str, Any], driver: tuple[int, str] | N
         storage.driver = Driver(*driver)
         storage.syncer._stores = _stores_by_driver.setdefault(storage.driver, {})
         storage.syncer.trial_dir = storage.trial_dir_name and storage.trial_fs_path
-        _on_this_worker.add(storage)
+        _on_this_worker[storage] = None
         if storage.trial_dir_name and storage.storage_filesystem.type_name == "local":
             # Callbacks expect `trial.path` by the first result, long before the view makes it.
             # If it cannot be made, the first checkpoint says why.
@@ -214,7 +228,8 @@ def rebuild(plain_class: Any, state: dict[str, Any], driver: tuple[int, str] | N
 
 
 def owner_of(filesystem: Any, path: str) -> tuple[DurableStorage, str] | None:
-    for storage in list(_on_this_worker):
+    """A reused actor may still hold its earlier trials' contexts, so the newest comes first."""
+    for storage in reversed(list(_on_this_worker)):
         if folder := Binding(storage.location).relative(filesystem, path):
             return storage, folder
     return None

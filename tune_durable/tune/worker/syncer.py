@@ -10,7 +10,6 @@ from typing import Any
 from tune_durable.errors import TuneDurableError
 from tune_durable.storage.location import Location, locate
 from tune_durable.storage.retry import RetryingStore
-from tune_durable.transfer.folders import download_folder
 from tune_durable.transfer.incremental import FolderSync
 from tune_durable.tune import compat
 
@@ -122,13 +121,6 @@ class DurableSyncer(compat.Syncer):
                 self._locate(remote_dir).open().with_options(self.sync_timeout)
             )
         return self._stores[remote_dir]
-
-    def download_checkpoint(self, experiment_dir: str, folder: str, local_dir: str) -> None:
-        store = self.store(experiment_dir)
-        if not download_folder(store, folder, Path(local_dir)):
-            trial, _, name = folder.rpartition("/")
-            if all(entry.name != name for entry in store.list(trial)):
-                raise FileNotFoundError(f"There is no checkpoint at {store.label}/{folder}.")
 
     def _launch(self, work: Callable[[], None]) -> bool:
         last = self._operation

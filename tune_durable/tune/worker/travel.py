@@ -1,7 +1,8 @@
-"""How a storage context reaches a worker, which may lack this package."""
+"""What the driver sends to a worker, which may lack this package: a context, and a call."""
 
 import functools
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 from ray import cloudpickle
@@ -41,3 +42,15 @@ def _arrival_by_value() -> bytes:
         return storage
 
     return bytes(cloudpickle.dumps(arrive_if_installed))
+
+
+def after_uploads(saving: bool = False) -> Callable[[Any], Any]:
+    """A call for a trial's actor that returns once its checkpoints are in storage."""
+
+    def call(trainable: Any) -> Any:  # A local function pickles by value.
+        saved = trainable.save() if saving else None
+        if courier := getattr(trainable._storage, "courier", None):
+            courier.await_uploads()
+        return saved
+
+    return call

@@ -1,76 +1,129 @@
-"""A worker's upload of a checkpoint: fenced by the driver's lease, and marked if it is Tune's."""
+"""One trial's checkpoints on its worker: fenced and marked going up, and checked coming down."""
 
 import math
+import secrets
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ray.tune import Trainable
-from ray.tune.trainable import FunctionTrainable
+from ray.exceptions import RayTaskError
 
 from tune_durable.figures import Meter
 from tune_durable.journal.lease import Lease
 from tune_durable.journal.names import Driver
+from tune_durable.storage import local_files
 from tune_durable.storage.local import LocalStore
 from tune_durable.storage.retry import RetryingStore
 from tune_durable.threads import parallel_map
-from tune_durable.transfer.folders import upload_folder
+from tune_durable.transfer import checkpoints
+from tune_durable.transfer.checkpoint_queue import BackgroundUploads
+from tune_durable.transfer.checkpoints import Manifest
+from tune_durable.transfer.folders import scan_local
 from tune_durable.transfer.upload_marks import UploadMark
+from tune_durable.tune.worker.reports import Report, Ticket, announce
+from tune_durable.tune.worker.saver import Saver
 
 #: A worker checks the lease while it uploads, so a replaced one can store this many more.
 UPLOADS_IN_FLIGHT = 2
-#: The attribute by which a worker tells the driver a checkpoint's files and what they cost.
-UPLOAD_REPORT = "durable_upload"
 _CHECK_STAYS_FRESH = 5.0
 
 #: When this process last found each driver's claim to be the newest.
 _checked_at: dict[Driver | None, float] = {}
 
 
-def check_lease(store: RetryingStore, driver: Driver | None) -> None:
-    if driver:
-        Lease(store, driver).check()
-        _checked_at[driver] = time.monotonic()
+class Courier:
+    """`fetched` is a folder of this trial's, for a checkpoint that waits to be loaded."""
+
+    def __init__(self, store: RetryingStore, driver: Driver | None, fetched: Path) -> None:
+        self._store, self._driver, self._fetched = store, driver, fetched
+        self._queue = BackgroundUploads()
+        #: The last checkpoint that it stored or loaded. The next upload sends what differs.
+        self._known: Manifest | None = None
+        self._holds: str | None = None
+        self._handing_over = threading.Lock()
+        weakref.finalize(self, local_files.remove_folder, fetched)
+
+    def check_lease(self) -> None:
+        if self._driver:
+            Lease(self._store, self._driver).check()
+            _checked_at[self._driver] = time.monotonic()
+
+    def upload(self, source: Path, folder: str, saver: Saver) -> Report:
+        self.await_uploads()
+        return self._upload(source, folder, saver)
+
+    def upload_later(self, source: Path, folder: str, saver: Saver) -> Ticket:
+        """Returns once `source` is copied aside."""
+        key, waited = f"upload/{secrets.token_hex(8)}", self._queue.waited_seconds
+
+        def work(copy: Path) -> None:
+            try:
+                announce(key, self._upload(copy, folder, saver))
+            except Exception as error:
+                announce(key, RayTaskError("upload", traceback.format_exc(), error))
+
+        size = sum(entry.size for entry in scan_local(source))
+        self._queue.submit(source, work)
+        return Ticket(key, size, self._queue.waited_seconds - waited)
+
+    def await_uploads(self) -> None:
+        self._queue.drain()
+
+    def check(self, saved: Manifest) -> None:
+        """Reads every byte before the trainable can. What it downloads is kept for `download`."""
+        if isinstance(self._store.inner, LocalStore):
+            self._known = checkpoints.check_checkpoint(self._store, saved)
+            return
+        self.drop_fetched()
+        self._known = checkpoints.download_checkpoint(
+            self._store, saved, self._fetched, durable=False
+        )
+        self._holds = saved.path
+
+    def download(self, folder: str, target: Path) -> None:
+        self.await_uploads()
+        with self._handing_over:
+            is_held, self._holds = self._holds == folder, None
+            if is_held:
+                _move_content(self._fetched, target)
+            self.drop_fetched()
+        if not is_held:
+            known = self._known
+            saved = known if known and known.path == folder else Manifest(folder)
+            checkpoints.download_checkpoint(self._store, saved, target, durable=False)
+
+    def drop_fetched(self) -> None:
+        self._holds = None
+        local_files.remove_folder(self._fetched)
+
+    def _upload(self, source: Path, folder: str, saver: Saver) -> Report:
+        meter, store = Meter(), self._store
+        metered = store.with_options(store.patience, meter)
+        steps: list[Callable[[], Any]] = [self.check_lease]
+        if saver.is_for_tune:
+            steps.append(lambda: store.put(UploadMark(folder, saver.step).path, b""))
+        steps.append(lambda: checkpoints.upload_checkpoint(source, metered, folder, self._known))
+        # Soon after the last check, neither this one nor the mark need cost a round trip.
+        is_fresh = time.monotonic() - _checked_at.get(self._driver, -math.inf) < _CHECK_STAYS_FRESH
+        overlap = is_fresh and not isinstance(store.inner, LocalStore)
+        with meter.round():
+            *_, stored = parallel_map(lambda each: each(), steps, len(steps) if overlap else 1)
+        self._known = stored
+        with self._handing_over:
+            if self._holds:
+                self.drop_fetched()
+        # The workers of an older Ray Train share a folder, and may replace each other's files.
+        is_alone = saver.is_class or saver.step
+        return Report(stored.files, stored.checksums if is_alone else None, meter.to_json())
 
 
-def upload(
-    source: Path, store: RetryingStore, folder: str, driver: Driver | None
-) -> dict[str, Any]:
-    """Blocks until the checkpoint is stored, and returns its report."""
-    meter, step = Meter(), _step_saved_for_tune()
-    steps: list[Callable[[], Any]] = [
-        lambda: check_lease(store, driver),
-        lambda: None if step is None else store.put(UploadMark(folder, step).path, b""),
-        lambda: upload_folder(source, store.with_options(store.patience, meter), folder),
-    ]
-    # Soon after the last check, neither this one nor the mark need cost a round trip.
-    is_fresh = time.monotonic() - _checked_at.get(driver, -math.inf) < _CHECK_STAYS_FRESH
-    overlap = is_fresh and not isinstance(store.inner, LocalStore)
-    with meter.round():
-        *_, files = parallel_map(lambda each: each(), steps, width=3 if overlap else 1)
-    return {"files": files, "figures": meter.to_json()}
-
-
-def calling_methods() -> tuple[list[str], Any]:
-    """The running methods of a class Trainable, outermost first, and any running trainable."""
-    methods: list[str] = []
-    trainable = None
-    for frame, _ in traceback.walk_stack(None):
-        code = frame.f_code
-        if code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), Trainable):
-            trainable = frame.f_locals["self"]
-            if hasattr(trainable, code.co_name) and not isinstance(trainable, FunctionTrainable):
-                methods.insert(0, code.co_name)
-    return methods, trainable
-
-
-def _step_saved_for_tune() -> int | None:
-    """The step whose checkpoint is being saved, or None if the trainable saves it for itself."""
-    methods, trainable = calling_methods()
-    if not methods:  # A function, which is reporting its next step.
-        return int(trainable.iteration) + 1 if trainable else 0
-    is_tunes_call = methods[0] == "save" and threading.current_thread() is threading.main_thread()
-    return int(trainable.iteration) if is_tunes_call else None
+def _move_content(source: Path, target: Path) -> None:
+    for entry in list(scan_local(source)):
+        if entry.is_folder:
+            local_files.make_folder(target / entry.path)
+        else:
+            local_files.move_file(source / entry.path, target / entry.path)

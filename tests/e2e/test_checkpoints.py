@@ -1,0 +1,211 @@
+"""Checkpoints in a real search: uploaded behind the training, checked, and sent only once."""
+
+import os
+import random
+import tempfile
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+from ray import tune
+
+import tune_durable
+from tests.support import checks, searches
+from tests.support.proxy import Proxy
+from tests.support.s3 import Server
+from tests.support.searches import api
+from tune_durable import DurableSyncConfig
+from tune_durable.cli.app import run as command_line
+from tune_durable.storage.location import locate
+from tune_durable.tune.resume.export import export_experiment
+
+BACKGROUND = {"background_uploads": True, "commit_period": 0.1}
+
+
+class Gate(searches.Watcher):
+    """Refuses the uploads of checkpoints until `results` results have come."""
+
+    def __init__(self, proxy, results):
+        self.left, self.events = results, []
+        proxy.refuse = lambda line: self.left > 0 and "/state.json" in line and "PUT" in line
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        self.left -= 1
+        self.events.append(f"result {result['step']}")
+
+    def on_checkpoint(self, iteration, trials, trial, checkpoint, **info):
+        with checkpoint.as_directory() as folder:
+            self.events.append(f"checkpoint {Path(folder, 'state.json').read_text()[1]}")
+
+    def on_trial_complete(self, iteration, trials, trial, **info):
+        self.events.append("complete")
+
+
+def fit_behind(proxy, bucket, spec, callbacks, **options):
+    config = DurableSyncConfig(**BACKGROUND, **options)
+    return searches.tuner_of(
+        spec, bucket.name, config, Server(proxy.port).pyarrow(), callbacks
+    ).fit()
+
+
+def stored(bucket, folder):
+    return checks.write_files(bucket.contents("exp/"), folder)
+
+
+@pytest.mark.parametrize("is_class", [False, True])
+def test_training_goes_on_and_a_checkpoint_counts_once_it_is_whole(here, bucket, is_class):
+    spec = {"grid": [0.5], "class": is_class, "config": {"steps": 2}}
+    with Proxy(bucket.server.port) as proxy:
+        gate = Gate(proxy, results=2)
+        [result] = fit_behind(proxy, bucket, spec, [gate])
+
+    assert gate.events == ["result 1", "result 2", "checkpoint 1", "checkpoint 2", "complete"]
+    assert [metrics["step"] for _, metrics in result.best_checkpoints] == [1, 2]
+    assert tune_durable.open_experiment(bucket.uri("exp")).uploads.waiting == 0
+    assert command_line(["verify", "--deep", bucket.uri("exp")]) == 0
+
+
+def test_a_trainable_that_raises_first_finishes_its_uploads(here, bucket, tmp_path):
+    (flag := tmp_path / "failing").touch()
+    config = {"steps": 4, "fail": {"at": 3, "while": str(flag), "once": True}}
+    spec = {"grid": [0.5], "failures": {"max_failures": 1}, "config": config}
+    with Proxy(bucket.server.port) as proxy:
+        proxy.refuse = lambda line: flag.exists() and "/state.json" in line
+        fit_behind(proxy, bucket, spec, [])
+
+    checks.assert_each_step_once(stored(bucket, tmp_path / "copy"), trials=1, steps=4)
+    assert not list(tmp_path.glob("copy/*/set_aside.jsonl"))
+
+
+def test_a_worker_that_is_lost_with_its_uploads_leaves_nothing_behind(here, bucket, tmp_path):
+    class Kill(Gate):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            if self.left == 1:
+                psutil.Process(result["pid"]).kill()
+            self.left -= 1
+
+    spec = {"grid": [0.5], "keep": 1, "failures": {"max_failures": 1}}
+    with Proxy(bucket.server.port) as proxy:
+        fit_behind(proxy, bucket, spec, [Kill(proxy, results=2)])
+
+    checks.assert_each_step_once(stored(bucket, tmp_path), trials=1, steps=4)
+    assert len(list(tmp_path.glob("*/checkpoint_*"))) == 1
+
+
+def test_an_upload_that_fails_for_good_is_the_trials_error(here, bucket):
+    with Proxy(bucket.server.port) as proxy:
+        spec = {"grid": [0.5], "config": {"steps": 1}}
+        [result] = fit_behind(proxy, bucket, spec, [Gate(proxy, results=9)], sync_timeout=6)
+        assert "state.json" in str(result.error)
+    assert result.checkpoint is None
+
+
+def test_a_search_that_a_stopper_ends_still_stores_its_last_checkpoint(here, bucket):
+    class AfterTheSave(tune.Stopper):
+        def __call__(self, trial_id, result):
+            return False
+
+        def stop_all(self):
+            return Path(waiting.name, "second step").exists()
+
+    def train(config):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "state.json").write_text("[1]")
+            api.report({"step": 1}, checkpoint=api.Checkpoint.from_directory(folder))
+        Path(config["waiting"], "second step").touch()
+        threading.Event().wait(3)
+
+    with Proxy(bucket.server.port) as proxy, (waiting := tempfile.TemporaryDirectory()):
+        ended = []
+
+        class Ended(searches.Watcher):
+            def on_step_end(self, trials, **info):
+                ended.extend(trial for trial in trials if trial.is_finished())
+
+        proxy.refuse = lambda line: not ended and "/state.json" in line
+        analysis = tune.run(
+            train,
+            config={"waiting": waiting.name},
+            stop=AfterTheSave(),
+            callbacks=[Ended()],
+            storage_path=bucket.name,
+            storage_filesystem=Server(proxy.port).pyarrow(),
+            sync_config=DurableSyncConfig(**BACKGROUND),
+            verbose=0,
+        )
+        with analysis.trials[0].checkpoint.as_directory() as folder:
+            assert checks.files_of(folder) == {"state.json": b"[1]"}
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-1] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("way", ["folder", "bucket", "export"])
+def test_a_damaged_checkpoint_is_neither_loaded_nor_deleted(here, bucket, tmp_path, messages, way):
+    spec = {"grid": [0.5], "keep": 2, "class": way == "bucket", "config": {"steps": 8, "every": 2}}
+    searches.run_until(5, spec, tmp_path, DurableSyncConfig())
+    experiment = tmp_path / "exp"
+    latest = tune_durable.open_experiment(experiment).trials[0].latest_checkpoint
+    flip_a_bit(experiment / latest / "state.json")
+    (experiment / latest).with_name("checkpoint_000000").joinpath("notes").write_text("added")
+    tune_durable.install()
+
+    if way == "bucket":
+        for name, data in checks.files_of(experiment).items():
+            bucket.server.client().put_object(Bucket=bucket.name, Key=f"exp/{name}", Body=data)
+        options = {"storage_filesystem": bucket.server.pyarrow()}
+        results = searches.restore(spec, f"{bucket.name}/exp", **options).fit()
+        experiment = stored(bucket, tmp_path / "copy")
+    else:
+        if way == "export":
+            export_experiment(locate(experiment), locate(experiment := tmp_path / "out"))
+        results = searches.restore(spec, experiment).fit()
+
+    assert results.num_errors == 0
+    checks.assert_each_step_once(experiment, trials=1, steps=8)
+    assert (experiment / latest).exists() == (way != "export")
+    assert [m for m in messages if "state.json" in m and latest in m]
+    if way != "export":
+        opened = tune_durable.open_experiment(experiment)
+        assert opened.story(opened.trials[0].id).restarts[-1].reason == "damage"
+        [trial] = tune.ExperimentAnalysis(str(experiment)).trials
+        assert trial.metric_analysis["step"]["avg"] == pytest.approx(4.5)
+
+
+@pytest.mark.parametrize("harm", [flip_a_bit, os.remove])
+def test_with_no_good_checkpoint_left_the_trial_fails_and_names_the_file(here, tmp_path, harm):
+    spec = {"grid": [0.5], "config": {"steps": 8, "every": 2}}
+    searches.run_until(3, spec, tmp_path, DurableSyncConfig())
+    harm(next(tmp_path.glob("exp/*/checkpoint_*/weights.bin")))
+
+    [result] = searches.restore(spec, tmp_path / "exp").fit()
+
+    assert "weights.bin" in str(result.error)
+    assert list(result.metrics_dataframe["step"]) == [1, 2, 3]
+
+
+def test_frozen_weights_are_sent_once_also_across_a_resume(here, bucket):
+    def train(config):
+        step = 0
+        if checkpoint := api.get_checkpoint():
+            with checkpoint.as_directory() as folder:
+                step = int(Path(folder, "step").read_text())
+        while step < 4:
+            step += 1
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "frozen").write_bytes(random.Random(0).randbytes(1 << 20))
+                Path(folder, "step").write_text(str(step))
+                api.report({"step": step}, checkpoint=api.Checkpoint.from_directory(folder))
+            assert step != 2
+
+    place = {"storage_path": bucket.name, "storage_filesystem": bucket.server.pyarrow()}
+    tune.run(train, name="exp", max_failures=1, sync_config=DurableSyncConfig(), verbose=0, **place)
+
+    opened = tune_durable.open_experiment(bucket.uri("exp"))
+    assert opened.uploads.reused_bytes == 3 << 20
+    assert opened.figures["checkpoint upload"].bytes < 2 << 20
+    assert command_line(["verify", "--deep", bucket.uri("exp")]) == 0
