@@ -69,6 +69,26 @@ def test_opening_takes_a_few_requests_however_many_trials(here, bucket):
     assert len(proxy.requests) < 12
 
 
+@pytest.mark.parametrize("way", ["bare", "install", "auto_resume"])
+def test_restoring_a_finished_search_writes_no_state(here, bucket, way):
+    spec, config = {"samples": 2, "keep": 1}, DurableSyncConfig(auto_resume=True)
+    searches.tuner_of(spec, bucket.name, config, bucket.server.pyarrow()).fit()
+    tune_durable.install() if way == "install" else tune_durable.uninstall()
+    with Proxy(bucket.server.port) as proxy:
+        filesystem = Server(proxy.port).pyarrow()
+        if way == "auto_resume":
+            results = searches.tuner_of(spec, bucket.name, config, filesystem).fit()
+        else:
+            results = searches.restore(
+                spec, f"{bucket.name}/exp", storage_filesystem=filesystem
+            ).fit()
+
+    assert [len(result.metrics_dataframe) for result in results] == [4, 4]
+    writes = [line for line in proxy.requests if not line.startswith(("GET", "HEAD"))]
+    assert writes == [line for line in writes if "/claims/" in line or "/beats/" in line]
+    assert len(proxy.requests) <= 100
+
+
 def test_a_commit_costs_what_changed_and_finished_trials_leave_staging(here, tmp_path):
     driven = Driven(tmp_path, DurableSyncConfig())
     trial, sizes = driven.start_trial(), []

@@ -13,14 +13,7 @@ PACKAGE = Path(tune_durable.__file__).parent
 #: These touch no file of an experiment, or none on a local disk.
 ELSEWHERE = [
     *["autoinstall.py", "pytest_plugin.py", "cli/__init__.py", "cli/options.py", "cli/output.py"],
-    *["journal/holder.py", "storage/wrapped*.py"],
-]
-NOT_YET_PATIENT = [
-    *[],
-    *(
-        f"tune/*{name}.py"
-        for name in ["context", "export", "logs", "searcher", "space", "stepping"]
-    ),
+    *["journal/holder.py", "storage/wrapped*.py", "tune/rules/space.py"],
 ]
 
 _RAW = re.compile(
@@ -67,7 +60,7 @@ def test_a_raw_operation_is_told_from_a_patient_one(call):
 
 
 def test_no_other_module_makes_a_raw_local_file_operation():
-    exempt = ["storage/local_files.py", *ELSEWHERE, *NOT_YET_PATIENT]
+    exempt = ["storage/local_files.py", *ELSEWHERE]
     modules = {file.relative_to(PACKAGE).as_posix(): file for file in PACKAGE.rglob("*.py")}
     found = {
         module: calls

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 #: A larger file is sent again only once it has doubled, so bytes sent grow linearly with it.
 ALWAYS_REFRESHED_BYTES = 32 * 1024
 #: The bytes to be committed for each byte of large state files that is sent again.
-_STATE_PRICE = 4
+_STATE_PRICE = 16
 
 ReadFiles = Callable[[Collection[str]], Mapping[str, bytes]]
 Render = Callable[[], bytes]

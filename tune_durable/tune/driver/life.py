@@ -97,6 +97,9 @@ class Claimed:
             capture.parts.restore_random(opening.moment)
         record = beginning.run_record(opening, self.goal)
         driver = beginning.driver_record(opening, self.hold.lease.driver)
+        if self._has_nothing_to_store(loop):
+            threads = self.hold.run(opening.run, opening.moment, pace.view_period, [])
+            return Resting(self.hold, threads, capture, pace, record, driver, None, "")
         capture.note(driver)
         first = capture.take(loop)
         first.repairs = self.resumed.repairs if self.resumed else set()
@@ -114,6 +117,13 @@ class Claimed:
         if opening.moment:
             abort_abandoned(self.hold.store)
         return Running(self.hold, threads, capture, pace, record, driver, tuner, self.session_name)
+
+    def _has_nothing_to_store(self, loop: Loop) -> bool:
+        """A controller that is driven by hand may yet be given trials."""
+        has_work = self.followers or self.capture.book.dirty or not self.launch.experiments
+        if has_work or not loop.is_finished or not self.resumed or self.resumed.repairs:
+            return False
+        return self.opening.is_stored_whole(self.hold.store)
 
 
 @dataclass(frozen=True)
@@ -140,6 +150,16 @@ class Running:
             self.capture.note(replace(self.driver, ended_at=time.time()))
             self.commit(loop, with_view=True, last=True)
         return Sealed(self.hold, self, bool(loop and loop.is_finished), bool(loop))
+
+
+class Resting(Running):
+    """A finished search that is restored only to be read. No state is written again."""
+
+    def commit(self, loop: Loop, with_view: bool, last: bool = False) -> None:
+        pass
+
+    def seal(self, loop: Loop | None) -> "Sealed":
+        return Rested(self.hold, self, is_finished=True, takes_files=False)
 
 
 @dataclass(frozen=True)
@@ -177,6 +197,11 @@ class Sealed:
         if any(each.progress.given_up for each in book.tracked.values()):
             abort_abandoned(store)
         upload_marks.drop(store, marks, keep={m for some in book.strays.values() for m in some})
+
+
+class Rested(Sealed):
+    def flush(self, deadline: float) -> "Flushed":
+        return Flushed(session.Flushed(self.run.threads), self.run.capture, is_finished=True)
 
 
 @dataclass(frozen=True)

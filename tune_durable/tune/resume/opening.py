@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tune_durable.errors import OptionError
-from tune_durable.journal import layout
-from tune_durable.journal.moment import Moment
+from tune_durable.journal import layout, records
+from tune_durable.journal.moment import GARBAGE, Moment
 from tune_durable.journal.names import ROOT, ObjectName, list_objects
 from tune_durable.storage.base import Entry, Store
+from tune_durable.transfer.committer import UNPUBLISHED
 from tune_durable.tune.pickling import Binding
 from tune_durable.tune.resume.launch import ORIGIN, Launch, Origin
 from tune_durable.tune.rules import space
 from tune_durable.tune.state import loading
 from tune_durable.tune.state.parts import Search
+from tune_durable.tune.state.tuner import TUNER, is_finished_file
 
 logger = logging.getLogger(__name__)
 
@@ -84,6 +86,20 @@ class Opening:
             described = self.origin.space if self.origin else described or None
         taken = sorted(entry.name for entry in self.entries)
         return Origin(timestamp, taken, described, launch.settings(search))
+
+    def is_stored_whole(self, store: Store) -> bool:
+        """Whether the run has finished, and its last flush has left nothing undone."""
+        moment, states = self.moment, layout.state_files(self.entries)
+        if not (moment and states and records.read_run(moment).finished) or moment.dropped:
+            return False
+        sizes = {entry.path: entry.size for entry in self.entries}
+        last_byte = max(sizes[states[-1]] - 1, 0)
+        if moment.under(GARBAGE) or moment.under(UNPUBLISHED):
+            return False
+        if not last_byte or store.get_range(states[-1], last_byte, 1) != b"}":
+            return False
+        stored = store.get(layout.TUNER_FILE) if layout.TUNER_FILE in sizes else b""
+        return TUNER not in moment.records or is_finished_file(stored)
 
     def is_current(self, store: Store) -> bool:
         """Whether the last holder wrote nothing between our reading and our claim."""

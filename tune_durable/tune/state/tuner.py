@@ -63,6 +63,10 @@ class TunerState:
         )
 
 
+def is_finished_file(data: bytes) -> bool:
+    return _OURS_IF_INSTALLED.encode() in data and data.endswith(b"R.")
+
+
 def load_state(moment: Moment, location: Location) -> dict[str, Any]:
     binding = binding_at(location)
     with loading.explained(moment, binding):

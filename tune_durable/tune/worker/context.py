@@ -163,7 +163,7 @@ class DurableStorage(compat.StorageContext):
                     local_files.write_tail(path, 0, stored + local[shared:])
 
     def persist_current_checkpoint(self, checkpoint: Any) -> Any:
-        if checkpoint.filesystem.type_name == "local" and not os.path.isdir(checkpoint.path):
+        if checkpoint.filesystem.type_name == "local" and not Path(checkpoint.path).is_dir():
             raise FileNotFoundError(f"The checkpoint {checkpoint.path} is not a folder.")
         folder = f"{self.trial_dir_name}/{self.checkpoint_dir_name}"
         saver = current_saver()
