@@ -37,11 +37,12 @@ lint: env
 
 test: test-fast awscli
 	$(BIN)/pytest -n 2 --dist worksteal tests/e2e
+	$(BIN)/pytest tests/differential
 
 test-fast: env
 	$(BIN)/pytest -n 2 tests/unit
 
-soak: soak-simulation soak-kills
+soak: soak-simulation soak-kills soak-differential
 
 soak-kills: env
 	SOAK_SEEDS='$(SEEDS)' $(BIN)/pytest -n 2 tests/e2e/test_exact_resume.py

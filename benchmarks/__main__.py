@@ -6,7 +6,16 @@ import os
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.bench import CONTENDERS, FLOOR, OURS, PYARROW, S3FS, Bench
+from benchmarks.bench import (
+    BACKGROUND,
+    BACKGROUND_FAR,
+    CONTENDERS,
+    FLOOR,
+    OURS,
+    PYARROW,
+    S3FS,
+    Bench,
+)
 from tests.support.drivers import ray_cluster
 from tests.support.proxy import Proxy
 from tests.support.s3 import HERMETIC_ENVIRONMENT, minio_server
@@ -18,14 +27,16 @@ def wide_logs(bench):
         bench.fit(work, [OURS], options={"sync_period": 1, "commit_period": 1 / 30})
 
 
+WAITING = [name for name in CONTENDERS if name not in (BACKGROUND, BACKGROUND_FAR)]
 BENCHMARKS = {
-    "trials": lambda bench: bench.fit("many trials", then_open=True),
+    "trials": lambda bench: bench.fit("many trials", WAITING, then_open=True),
     "checkpoints": lambda bench: bench.fit("frequent checkpoints"),
+    "link": lambda bench: bench.fit("slow link", [FLOOR, BACKGROUND, PYARROW], uplink=25e6),
     "logs": wide_logs,
     "scale": Bench.scale,
     "growth": Bench.growth,
     "large": lambda bench: bench.fit("large checkpoint", [OURS, PYARROW, S3FS]),
-    "ppo": lambda bench: bench.fit("PPO", [FLOOR, OURS, PYARROW, S3FS]),
+    "ppo": lambda bench: bench.fit("PPO", [FLOOR, OURS, BACKGROUND, PYARROW, S3FS]),
 }
 
 

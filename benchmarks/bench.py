@@ -22,11 +22,15 @@ FLOOR, PYARROW, S3FS = (
     "plain Ray, S3 by s3fs",
 )
 OURS_LOCAL, OURS, OURS_FAR = "ours, local folder", "ours, S3", "ours, S3 at 100 ms"
+BACKGROUND, BACKGROUND_FAR = "ours, S3, in the background", "ours, S3 at 100 ms, in the background"
+_IN_BACKGROUND = {"durable": True, "client": "pyarrow", "options": {"background_uploads": True}}
 CONTENDERS = {
     FLOOR: {"durable": False},
     OURS_LOCAL: {"durable": True},
     OURS: {"durable": True, "client": "pyarrow"},
     OURS_FAR: {"durable": True, "client": "pyarrow", "latency": FAR},
+    BACKGROUND: _IN_BACKGROUND,
+    BACKGROUND_FAR: {**_IN_BACKGROUND, "latency": FAR},
     PYARROW: {"durable": False, "client": "pyarrow"},
     S3FS: {"durable": False, "client": "s3fs"},
 }
@@ -91,6 +95,7 @@ class Bench:
 
     def _run(self, module, work, name, job):
         self.proxy.latency = job.get("latency", NEAR)
+        self.proxy.uplink = job.get("uplink")
         self.proxy.requests, self.proxy.bytes_sent = [], 0
         job = {**job, "address": self.address, "port": self.proxy.port}
         command = [sys.executable, "-m", f"benchmarks.{module}", json.dumps(job)]
@@ -111,7 +116,7 @@ class Bench:
         """Checks that `fit()` has left nothing undone, and returns the size of Tune's files."""
         files = [e for e in self._open(place).list("", recursive=True) if not e.is_folder]
         checkpoints = {e.path.rpartition("/")[0] for e in files if e.name == "part_0"}
-        assert len(checkpoints) == (2 * 16 if work == "frequent checkpoints" else 0)
+        assert len(checkpoints) == {"frequent checkpoints": 2 * 16, "slow link": 2 * 2}.get(work, 0)
         if durable:
             verify = [sys.executable, "-m", "tune_durable", "verify", place]
             subprocess.run(verify, check=True, stdout=sys.stderr)

@@ -3,7 +3,7 @@
 import statistics
 from html import escape
 
-from benchmarks.bench import FLOOR, OURS, OURS_FAR, OURS_LOCAL, PYARROW, S3FS
+from benchmarks.bench import BACKGROUND, FLOOR, OURS, OURS_FAR, OURS_LOCAL, PYARROW, S3FS
 
 FITS = ("many trials", "frequent checkpoints")
 #: What each of them may request, beside two requests a second.
@@ -31,7 +31,7 @@ def spread(samples, figure="seconds", digits=1):
 def timing_rows(samples):
     yield "| Work | Contender | Seconds | Times the floor | Requests |"
     yield "|---|---|---|---|---|"
-    for work in (*FITS, "PPO"):
+    for work in (*FITS, "slow link", "PPO"):
         runs = samples.get(work, {})
         for name, each in runs.items():
             ratio = f"{median(each) / median(runs[FLOOR]):.2f}" if FLOOR in runs else ""
@@ -50,6 +50,8 @@ def other_rows(samples):
                 yield f"| {work}: ours, S3 over local | {median(ours) / median(local):.2f} |"
             yield f"| {work}: requests allowed | {budget:,.0f} |"
             yield f"| {work}: capture, % of the run | {share} |"
+    for name, each in samples.get("slow link", {}).items():
+        yield f"| slow link: {name}: in report | {spread(each, 'report_seconds', 2)} s |"
     for work in "opening", "restoring", "opening 10,000 trials":
         for name, each in samples.get(work, {}).items():
             cost = f"{spread(each, digits=2)} s, {spread(each, 'requests', 0)} requests"
@@ -91,7 +93,7 @@ def chart(samples):
     bars = [
         (work, name, median(samples[work][name]) / median(samples[work][FLOOR]))
         for work in FITS
-        for name in (FLOOR, S3FS, PYARROW, OURS_LOCAL, OURS, OURS_FAR)
+        for name in (FLOOR, S3FS, PYARROW, OURS_LOCAL, OURS, OURS_FAR, BACKGROUND)
         if {name, FLOOR} <= samples.get(work, {}).keys()
     ]
     scale, y, heading, shapes = 420 / max((ratio for *_, ratio in bars), default=1), 10, None, []

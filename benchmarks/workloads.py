@@ -18,6 +18,14 @@ from tests.support.s3 import Server
 SHAPES = {
     "many trials": {"trials": 200, "steps": 10, "metrics": 20, "pause": 0.05},
     "frequent checkpoints": {"trials": 16, "steps": 10, "metrics": 100, "pause": 0.5, "files": 11},
+    "slow link": {
+        "trials": 2,
+        "steps": 16,
+        "metrics": 1,
+        "pause": 2.5,
+        "files": 1,
+        "bytes": 25_000_000,
+    },
     "wide log": {"trials": 1, "steps": 120, "metrics": 200, "pause": 0},
     "wide log, 10 times as long": {"trials": 1, "steps": 1200, "metrics": 200, "pause": 0},
 }
@@ -39,6 +47,7 @@ def wait_for_the_other_actors(gate):
 def train(config):
     if "gate" in config:
         wait_for_the_other_actors(config["gate"])
+    in_report = 0.0
     for _ in range(config["steps"]):
         time.sleep(config["pause"])
         metrics = {f"metric_{n}": random.random() for n in range(config["metrics"])}
@@ -48,9 +57,11 @@ def train(config):
         with tempfile.TemporaryDirectory() as folder:
             for n in range(config["files"]):
                 Path(folder, f"part_{n}").write_bytes(
-                    os.urandom(CHECKPOINT_BYTES // config["files"])
+                    os.urandom(config.get("bytes", CHECKPOINT_BYTES) // config["files"])
                 )
+            started, metrics["report_seconds"] = time.perf_counter(), in_report
             tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+            in_report += time.perf_counter() - started
 
 
 def save_large(config):
@@ -121,7 +132,7 @@ def fit(job, filesystem):
     check_complete(job, [result.metrics_dataframe for result in results])
     if job["work"] == "frequent checkpoints":
         assert {len(result.best_checkpoints) for result in results} == {2}
-    extras = ("upload_seconds", "extra_mib")
+    extras = ("upload_seconds", "extra_mib", "report_seconds")
     return measured | {name: value for name, value in results[0].metrics.items() if name in extras}
 
 

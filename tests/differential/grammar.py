@@ -117,9 +117,10 @@ RULES = {
     "killed_at": _kill_steps,
     "moved": lambda s: [False, True],
     "resume": lambda s: ["by hand", *when(s.entry != "run_experiments", "auto_resume")],
+    "background_uploads": lambda s: only(s.state == "checkpoints", None, True),
 }
 #: The rules whose production is passed to `DurableSyncConfig` under the rule's name, unless None.
-OPTIONS = ()
+OPTIONS = ("background_uploads",)
 
 
 def script_of(seed, **fixed):

@@ -21,6 +21,9 @@ class Proxy:
         self.answer = None
         #: The next reply that is longer than this many bytes is cut off there.
         self.cut_at = None
+        #: Bytes a second that all connections together may send, if there is a limit.
+        self.uplink = None
+        self._uplink_free_at = 0.0
         self.requests = []
         self.bytes_sent = 0
         self._upstream_port = upstream_port
@@ -104,6 +107,10 @@ class Proxy:
 
     async def _send(self, to_upstream, data):
         self.bytes_sent += len(data)
+        if self.uplink:
+            now = self._loop.time()
+            self._uplink_free_at = max(self._uplink_free_at, now) + len(data) / self.uplink
+            await asyncio.sleep(self._uplink_free_at - now)
         to_upstream.write(data)
         await to_upstream.drain()
 
