@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 from tests.support.s3 import (
     ACCESS_KEY,
@@ -103,3 +104,9 @@ def s3fs_mount(bucket, target):
     command = [system_program("s3fs", "s3fs"), bucket.name, target, "-f", "-o", options]
     keys = {"AWSACCESSKEYID": ACCESS_KEY, "AWSSECRETACCESSKEY": SECRET_KEY}
     return _fuse(command, target, {"PATH": os.environ["PATH"], **keys})
+
+
+def mock_mountpoint(bucket_folder, target):
+    tool("cloud-clients/fuse.py")
+    command = [sys.executable, Path(__file__).with_name("mountpoint.py"), bucket_folder, target]
+    return _fuse(command, target, {**os.environ, "PYTHONPATH": str(CLOUD_CLIENTS)})

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +17,7 @@ from tune_durable.journal.holder import THIS_MACHINE
 from tune_durable.journal.lease import Claim, Lease
 from tune_durable.storage import local_files
 from tune_durable.storage.location import locate
+from tune_durable.storage.names import unlimited
 from tune_durable.threads import parallel_map
 from tune_durable.transfer.folders import download_folder
 from tune_durable.transfer.incremental import FolderSync
@@ -194,6 +196,29 @@ def test_a_place_may_have_a_drive_letter_and_backslashes(store, tmp_path):
     for place in f"{tmp_path}\\exp\\", (tmp_path / "exp").as_uri():
         assert locate(place).open().get("trial/state.json") == b"old"
         assert locate(place).name == "exp"
+
+
+def test_an_experiment_may_lie_at_the_root_of_a_drive(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # This is what the drive's letter alone would mean.
+    (tmp_path / "file").write_bytes(b"x")
+    root = locate(f"{tmp_path.drive}\\")
+    experiment = root / "exp"
+    assert root.path == f"{tmp_path.drive}/"
+    assert locate(experiment.parent.path).path == root.path
+    assert root.open().get(f"{tmp_path.relative_to(tmp_path.anchor).as_posix()}/file") == b"x"
+
+
+def test_a_path_past_260_characters_is_given_to_windows_with_its_prefix(
+    store, tmp_path, monkeypatch
+):
+    name, renamed, replace = "w" * 240, [], os.replace
+    # Wine has no such limit, so what Windows would refuse is checked by the spelling.
+    monkeypatch.setattr(os, "replace", lambda *both: renamed.append(both[1]) or replace(*both))
+    store.put(f"long/{name}", b"x")
+    download_folder(store, "trial", tmp_path / name)
+    assert [len(str(path)) > 260 and str(path)[:4] for path in renamed] == ["\\\\?\\"] * 2
+    assert [entry.name for entry in store.list("long")] == [name]
+    assert str(unlimited(Path("//server/share/exp"))) == "\\\\?\\UNC\\server\\share\\exp"
 
 
 def test_a_driver_counts_as_dead_only_once_its_process_has_ended(store, tmp_path):

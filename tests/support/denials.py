@@ -33,7 +33,7 @@ def denying(monkeypatch, root, chance=0.3, seed=0):
 
     def unreliable(name, real):
         def call(path, *arguments, **options):
-            is_inside = options.get("dir_fd") is not None or str(path).startswith(str(root))
+            is_inside = options.get("dir_fd") is not None or str(root) in str(path)
             if is_inside and rng.random() < chance:
                 denials[name] += 1
                 raise PermissionError(errno.EACCES, "Access is denied", str(path))

@@ -76,6 +76,7 @@ CASES = {
         arrow_gcs("PERMISSION_DENIED", "someone lacks storage.objects.create"),
         botocore("407", 407),
     ],
+    Fault.FORBIDDEN: [PermissionError(errno.EACCES, "Access denied", "file")],
     Fault.NO_BUCKET: [
         FileNotFoundError(errno.ENOENT, "No such container", "container"),
         adlfs(404, "ContainerNotFound"),

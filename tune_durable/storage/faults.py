@@ -112,6 +112,8 @@ def classify(error: BaseException) -> Fault:
     by_words = next((fault for pattern, fault in _BY_WORDS if pattern.search(words)), None)
     if isinstance(error, FileNotFoundError):  # Its text is often just the name.
         return Fault.NO_BUCKET if by_words is Fault.NO_BUCKET else Fault.PERMANENT
+    if code and getattr(error, "filename", None):  # The system's own words name no store's code.
+        by_words = None
     status = next(filter(None, map(_status, chain)), None) or _status_in(words)
     # A NameNode that has just restarted is read-only until it has heard from its data nodes.
     if status in _BUSY or (code == errno.EROFS and "HDFS" in words):

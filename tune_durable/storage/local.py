@@ -8,16 +8,17 @@ from pathlib import Path
 from tune_durable.errors import UnsafePathError
 from tune_durable.storage import local_files
 from tune_durable.storage.base import Entry, Store, join
-from tune_durable.storage.names import inside
+from tune_durable.storage.names import inside, unlimited
 from tune_durable.storage.reflinks import write_like
 from tune_durable.storage.streams import Cursor
 
 
 class LocalStore(Store):
     def __init__(self, root: str | os.PathLike[str]) -> None:
-        self.root = Path(os.path.realpath(root))
+        self.root = unlimited(Path(os.path.realpath(root)))
         self.label = Path(root).as_posix()
-        self._root_seen = False
+        #: Where the root was last seen.
+        self._device: int | None = None
 
     def get(self, path: str) -> bytes:
         return local_files.read_file(self._locate(path))
@@ -46,9 +47,11 @@ class LocalStore(Store):
     def delete(self, paths: Sequence[str]) -> None:
         for path in paths:
             local_files.remove_file(self._locate(path))
+            self._forget_emptied_root()
 
     def delete_folder(self, folder: str) -> None:
         local_files.remove_folder(self._locate(folder))
+        self._forget_emptied_root()
 
     def make_folder(self, folder: str) -> None:
         local_files.make_folder(self._locate(folder) if folder else self._root())
@@ -70,27 +73,29 @@ class LocalStore(Store):
         local_files.copy_file(self._locate(path), target)
 
     def _root(self) -> Path:
-        if local_files.exists(self.root):
-            self._root_seen = True
-        elif self._root_seen:
+        if status := local_files.stat(self.root):
+            self._device = status.st_dev
+        elif self._device is not None:
             # Writing now would fill the bare mount point, and split the experiment in two.
             raise OSError(errno.ENOTCONN, "the folder has vanished; is it still mounted?")
         return self.root
 
+    def _forget_emptied_root(self) -> None:
+        """On a mounted bucket a folder goes with its last file, while the mount stays."""
+        if not local_files.exists(self.root):
+            above = next(filter(None, map(local_files.stat, self.root.parents)), None)
+            if above and above.st_dev == self._device:
+                self._device = None
+
     def _locate(self, path: str) -> Path:
         target = inside(self._root(), path)
-        real, root = _unprefixed(os.path.realpath(target)), _unprefixed(str(self.root))
-        if real == root or not real.is_relative_to(root):
+        real = unlimited(Path(os.path.realpath(target)))
+        if real == self.root or not real.is_relative_to(self.root):
             raise UnsafePathError(
                 f"{join(self.label, path)} leads out of the experiment through a symbolic link, "
                 "so it is refused. Put the real files in the link's place."
             )
         return target
-
-
-def _unprefixed(path: str) -> Path:
-    """On Windows, `realpath` keeps its long-path prefix if a folder appears while it looks."""
-    return Path(path.replace("\\\\?\\UNC\\", "\\\\", 1).removeprefix("\\\\?\\"))
 
 
 def _scan(directory: Path, folder: str, recursive: bool) -> Iterator[Entry]:

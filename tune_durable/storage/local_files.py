@@ -19,6 +19,8 @@ from typing import IO, Any, TypeVar
 
 import filelock
 
+from tune_durable.storage.names import unlimited
+
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 Place = str | os.PathLike[str]
@@ -209,6 +211,7 @@ def write_tail(path: Path, offset: int, data: bytes) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary file to fill, which then takes the place of `path` in one step."""
+    path = unlimited(path)  # The temporary name may well be the longer one.
     make_folder(path.parent)
     temporary = path.with_name(TEMPORARY_PREFIX + secrets.token_hex(6))
     try:
@@ -228,22 +231,22 @@ def _replace(temporary: Path, path: Path) -> None:
     except OSError as error:
         if error.errno not in _CANNOT_RENAME:
             raise
-        with open_file(temporary) as source, _open_to_overwrite(path) as target:
-            shutil.copyfileobj(source, target)
-            if os.fstat(target.fileno()).st_size > target.tell():
-                target.truncate()
+        try:
+            # Writing over the old bytes at least never leaves the file empty.
+            _copy_over(temporary, path, "r+b")
+        except OSError as refusal:  # Mountpoint for S3 opens the file, and refuses the write.
+            if refusal.errno not in _CANNOT_REOPEN:
+                raise
+            _copy_over(temporary, path, "wb")
         _sync(path)
         remove_scratch_file(temporary)
 
 
-def _open_to_overwrite(path: Path) -> IO[bytes]:
-    """Where a mount cannot rename, writing over the old bytes at least never leaves it empty."""
-    try:
-        return open(path, "r+b")
-    except OSError as error:
-        if error.errno not in _CANNOT_REOPEN:
-            raise
-    return open(path, "wb")
+def _copy_over(temporary: Path, path: Path, mode: str) -> None:
+    with open_file(temporary) as source, open(path, mode) as target:
+        shutil.copyfileobj(source, target)
+        if os.fstat(target.fileno()).st_size > target.tell():
+            target.truncate()
 
 
 def _sync(path: Path) -> None:

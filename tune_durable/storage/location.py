@@ -44,7 +44,10 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return Location(self.filesystem, posixpath.dirname(self.path))
+        folder = posixpath.dirname(self.path)
+        # On Windows a bare "D:" is not the drive's root, but the current folder on that drive.
+        is_drive = self.filesystem.type_name == "local" and folder == os.path.splitdrive(folder)[0]
+        return Location(self.filesystem, f"{folder}/" if folder and is_drive else folder)
 
     def __truediv__(self, name: str) -> "Location":
         return Location(self.filesystem, posixpath.join(self.path, name).rstrip("/"))
@@ -68,7 +71,7 @@ def locate(place: Place, filesystem: Any = None, endpoint_url: str | None = None
         filesystem = pyarrow.fs.LocalFileSystem()
         path = _from_file_uri(uri[2]) if uri else text
     if filesystem.type_name == "local":
-        path = Path(os.path.abspath(os.path.expanduser(path))).as_posix()
+        return Location(filesystem, Path(os.path.abspath(os.path.expanduser(path))).as_posix())
     filesystems.remember_secrets(filesystem)
     return Location(filesystem, posixpath.normpath(path) if path else path)
 

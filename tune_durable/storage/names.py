@@ -11,6 +11,7 @@ from pathlib import Path
 from tune_durable.errors import UnsafePathError
 
 _ON_WINDOWS = os.name == "nt"
+_NO_LIMIT = "\\\\?\\"
 # Windows drops trailing dots and spaces, reads a colon as a drive or a stream, and has devices.
 _ELSEWHERE_ON_WINDOWS = re.compile(
     r"[. ]*|.*:.*|(CON|PRN|AUX|NUL|CONIN\$|CONOUT\$|(COM|LPT)[1-9¹²³]) *(\..*)?", re.I | re.S
@@ -45,3 +46,11 @@ def check_local_path(path: str) -> str:
 def inside(folder: Path, path: str) -> Path:
     """The place of a stored `path` under a local folder."""
     return folder / check_local_path(path)
+
+
+def unlimited(path: Path) -> Path:
+    """The same place, spelled so that Windows does not refuse it past 260 characters."""
+    if os.name != "nt" or (whole := os.path.abspath(path)).startswith(_NO_LIMIT):
+        return path
+    is_on_network = whole.startswith("\\\\")
+    return Path(f"{_NO_LIMIT}UNC{whole[1:]}" if is_on_network else _NO_LIMIT + whole)
