@@ -1,0 +1,137 @@
+"""What a resume does with each trial, and how far a trial has come, on plain data."""
+
+import itertools
+import pickle
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tune_durable.tune.rules.plan import Actions, Fate, fate, summary
+from tune_durable.tune.rules.progress import START, Mark, Progress
+
+CHOICES = ("resume", "restart", "skip")
+UNFINISHED = ("PENDING", "RUNNING", "PAUSED")
+ALL_ACTIONS = [Actions(*each) for each in itertools.product(CHOICES, repeat=3)]
+GOES_ON, STAYS = Fate(False, None, True), Fate(False, None, False)
+seeded = settings(derandomize=True, max_examples=60, deadline=None)
+
+
+@st.composite
+def progresses(draw):
+    mark, logged, delivered = sorted(draw(st.lists(st.integers(0, 9), min_size=3, max_size=3)))
+    return Progress(
+        logged,
+        delivered,
+        Mark(mark, {"result.json": mark * 100}),
+        statistics=({"loss": {"min": mark}}, {}),
+        initial_resources={"cpu": 2},
+        first_in_line=draw(st.booleans()),
+        added_keys=draw(st.lists(st.sampled_from("ab"))),
+        repeats=[{"epoch": n} for n in range(logged, delivered)],
+        given_up=draw(st.lists(st.integers(0, 9))),
+    )
+
+
+def test_by_default_the_unfinished_go_on_and_the_ended_stay_as_they_are():
+    assert [fate(status, Actions()) for status in UNFINISHED] == [GOES_ON] * 3
+    assert fate("ERROR", Actions()) == fate("TERMINATED", Actions()) == STAYS
+
+
+@pytest.mark.parametrize(
+    ("status", "asked", "expected"),
+    [
+        ("RUNNING", {"unfinished": "skip"}, Fate(True, None, False)),
+        ("PAUSED", {"unfinished": "restart"}, Fate(True, "restart", False)),
+        ("ERROR", {"errored": "resume"}, Fate(False, "resume", True)),
+        ("ERROR", {"errored": "restart"}, Fate(False, "restart", False)),
+        ("TERMINATED", {"finished": "resume"}, Fate(False, "resume", True)),
+        ("TERMINATED", {"finished": "restart"}, Fate(False, "restart", False)),
+    ],
+)
+def test_a_trial_gets_what_was_asked_for_its_status_whatever_the_others_get(
+    status, asked, expected
+):
+    assert {fate(status, actions._replace(**asked)) for actions in ALL_ACTIONS} == {expected}
+
+
+@pytest.mark.parametrize("promised", ["resume", "restart"])
+def test_the_promise_of_an_earlier_resume_holds_until_another_is_made(promised):
+    assert fate("ERROR", Actions(), promised) == fate("ERROR", Actions(errored=promised))
+    assert fate("ERROR", Actions(errored="resume"), promised).waits_to == "resume"
+    assert fate("RUNNING", Actions(), promised) == GOES_ON
+
+
+def test_the_summary_says_what_a_resume_costs():
+    continuing = [
+        (Progress(7, 7, Mark(4, {})), True),
+        (Progress(2, 2), False),
+        (Progress(), False),
+    ]
+    fates = [STAYS, Fate(False, "restart", False), *[GOES_ON] * 3]
+    assert summary(fates, continuing) == (
+        "Trials: 1 finished, 1 continuing from a checkpoint, 2 restarting, 1 yet to start. "
+        "Steps to be redone: 5."
+    )
+
+
+@seeded
+@given(
+    st.sampled_from(ALL_ACTIONS),
+    st.lists(st.tuples(st.sampled_from([*UNFINISHED, "ERROR", "TERMINATED"]), progresses())),
+)
+def test_the_summary_counts_each_trial_once(actions, trials):
+    fates = [fate(status, actions) for status, _ in trials]
+    continuing = [(p, p.mark.steps > 0) for status, p in trials if fate(status, actions).continues]
+    *counts, _ = map(int, re.findall(r"-?\d+", summary(fates, continuing)))
+    assert sum(counts) == len(trials)
+    assert min(counts) >= 0
+
+
+@seeded
+@given(progresses())
+def test_progress_comes_back_from_storage_without_what_belongs_to_one_process(progress):
+    expected = Progress(**{**vars(progress), "pending": "PAUSE"})
+    if progress.logged == progress.mark.steps:
+        expected.statistics = None  # They are the trial's current ones.
+    progress.starting, progress.saves_in_flight, progress.anchor = True, 2, object()
+
+    stored = pickle.dumps(progress.to_stored("PAUSE"))
+
+    assert Progress.from_stored(pickle.loads(stored)) == expected
+    assert b"tune_durable" not in stored
+
+
+def test_progress_from_before_repeats_and_given_up_numbers_loads():
+    stored = Progress(3, 5, Mark(2, {})).to_stored(None)
+    del stored["repeats"], stored["given_up"]
+    assert Progress.from_stored(stored) == Progress(3, 5, Mark(2, {}))
+
+
+def test_a_trial_replays_until_its_logs_hold_all_that_was_delivered():
+    progress = Progress(logged=6, delivered=6, mark=Mark(4, {}))
+    assert not progress.replaying
+    progress.starting = True  # Its rows are cut only once its first result has come.
+    assert progress.replaying
+    progress.starting, progress.logged = False, 4
+    progress.expect([{"epoch": 5}, {"epoch": 6}])
+    assert (progress.delivered, progress.replaying) == (6, True)
+    progress.logged = 6
+    assert not progress.replaying
+
+
+@seeded
+@given(progresses(), st.booleans())
+def test_nothing_is_withheld_once_all_must_be_delivered_again(progress, starting):
+    progress.starting, progress.pending = starting, "STOP"
+    progress.deliver_all_again()
+    assert (progress.replaying, progress.repeats, progress.pending) == (False, [], None)
+
+
+def test_a_late_save_finds_the_newest_mark_of_its_step():
+    progress = Progress()
+    for steps, iteration in enumerate([1, 2, 3, 2, 3]):
+        progress.recent.append((iteration, START._replace(steps=steps), ({}, {})))
+    assert progress.noted_at(2)[0].steps == 3
+    assert progress.noted_at(1) is progress.noted_at(9) is None
