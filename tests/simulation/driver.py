@@ -1,7 +1,10 @@
 """A driver as the Ray layer runs one: it commits, beats, collects and mirrors, all at once."""
 
+from dataclasses import replace
+
 from tests.simulation.mishaps import Mishap
 from tests.simulation.model import CHECKPOINT_FILES, State, require
+from tests.simulation.uploads import UploadingTrial
 from tune_durable.errors import DamagedJournalError, LeaseHeldError, LeaseLostError, StorageError
 from tune_durable.journal.lease import BEATS_PER_TIMEOUT, Lease
 from tune_durable.journal.moment import GARBAGE, Change, Edit
@@ -16,10 +19,14 @@ _SEARCHER = bytes(range(256)) * 5
 
 class Driver:
     writer_class = JournalWriter
+    trial_class = UploadingTrial
 
-    def __init__(self, process, store, model, compaction, seen, mishaps):
-        self.process, self.store, self.model, self.seen = process, store, model, seen
-        self.random = process.world.random
+    def __init__(self, connect, model, compaction, seen, mishaps):
+        self.process, self.store = connect()
+        self.connect, self.model, self.seen = connect, model, seen
+        self.random = self.process.world.random
+        in_background = self.trial_class and self.random.random() < 0.5
+        self.trial = self.trial_class(self) if in_background else None
         self.compaction, self.mishaps = compaction, mishaps
         self.lease = self.writer = self.state = None
         self.captures = self.commits = 0
@@ -99,7 +106,7 @@ class Driver:
         """It may fail after its uploads, and then nothing of it counts."""
         old, draw = self.state or State(), self.random.random
         stamp = f"{self.lease.driver}-{self.random.getrandbits(32)}"
-        state = State(self.state, dict(old.records), dict(old.files), old.checkpoints)
+        state = replace(old, parent=self.state, records=dict(old.records), files=dict(old.files))
         change = Change({"stamp": stamp.encode()})
         change.records[f"trial/{self.captures % 3}"] = None if draw() < 0.2 else stamp.encode()
         if draw() < 0.2:
@@ -108,7 +115,12 @@ class Driver:
             # A snapshot this heavy is not worth repeating, so digests are written.
             change.records["ballast"] = self.random.randbytes(3000)
         self.change_files(state, change)
-        if draw() < 0.6:
+        if self.trial:
+            self.trial.register(state)
+            self.trial.train(state)
+            if draw() < 0.3:
+                self.trial.sweep(state, change)
+        elif draw() < 0.6:
             state.checkpoints += (self.upload(f"trial/checkpoint-{stamp}"),)
         if state.checkpoints and draw() < 0.45:
             released = self.random.choice(state.checkpoints)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from tune_durable.journal.moment import GARBAGE
 from tune_durable.journal.names import CLAIMS, JOURNAL, SEGMENT, ObjectName
+from tune_durable.transfer.upload_marks import UploadMark
 
 CHECKPOINT_FILES = ("weights", "optimizer")
 STRAYS = (f"{JOURNAL}/.DS_Store", f"{CLAIMS}/Thumbs.db", "trial/notes.txt")
@@ -26,6 +27,11 @@ class State:
     records: dict = field(default_factory=dict)
     files: dict = field(default_factory=dict)
     checkpoints: tuple = ()
+    #: The step and the number of the last background upload that was registered.
+    step: int = 0
+    number: int = -1
+    #: The marks of those that were registered, or released as strays.
+    settled: tuple = ()
 
     def includes(self, earlier):
         state = self
@@ -47,6 +53,8 @@ class Model:
         self.in_use = {}
         #: By driver: the state that it went on from.
         self.loaded = {}
+        #: By its mark, how far each background upload has come.
+        self.stages = {}
         self._contents = {}
         self._whole = {}
 
@@ -58,6 +66,9 @@ class Model:
     def is_replaced(self, driver):
         claims = self._stored.names(CLAIMS)
         return max(name for name in claims if name[0].isdigit()) > str(driver)
+
+    def new_upload(self, step):
+        return UploadMark(f"trial/checkpoint_{len(self.stages):06d}", step)
 
     def staged(self, driver, sequence, state):
         self.states[driver, sequence] = state
@@ -91,6 +102,8 @@ class Model:
         needs += [state for driver, state in self.in_use.items() if not self.is_replaced(driver)]
         is_needed = any(folder in state.checkpoints for state in needs if state)
         require(not is_needed, f"{folder} was deleted while it was needed")
+        step = next((mark.step for mark in self.stages if mark.checkpoint == folder), 0)
+        require(step <= head.step, f"{folder} was deleted before its trial had passed it")
 
     def check_read(self, moment, files, promised):
         """Returns the state that was read. `promised` is as it was when the read began."""

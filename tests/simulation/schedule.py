@@ -52,6 +52,9 @@ class Schedule:
         self.start_reader(self.random.uniform(0, start + 4))
         self.world.run()
         self.resume_in_calm()
+        settled = self.model.head.settled if self.model.head else ()
+        stages = (stage for mark, stage in self.model.stages.items() if mark not in settled)
+        self.seen.update(f"uploads left {stage}" for stage in stages)
 
     def connect(self):
         process = Process(self.world, f"host{self.random.randrange(3)}")
@@ -60,7 +63,7 @@ class Schedule:
 
     def new_driver(self):
         mishaps = Mishaps(self.random, self.random.choice([0, 0.05, 0.2]))
-        return self.driver_class(*self.connect(), self.model, self.compaction, self.seen, mishaps)
+        return self.driver_class(self.connect, self.model, self.compaction, self.seen, mishaps)
 
     def start_driver(self, steps, delay):
         driver = self.new_driver()

@@ -143,7 +143,7 @@ class Connection(Store):
 
     def _tear(self, path, data):
         self._model.written(path, data, is_whole=False)
-        self._stored.write(path, data[: self._random.randrange(len(data))])
+        self._stored.write(path, data[: self._random.randrange(len(data) or 1)])
 
     def _delete(self, paths):
         for path in paths:

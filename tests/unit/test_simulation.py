@@ -6,6 +6,7 @@ from tests.simulation.driver import Driver
 from tests.simulation.mishaps import Mishap
 from tests.simulation.schedule import run_schedule
 from tests.simulation.store import FAULTS
+from tests.simulation.uploads import STAGES, UploadingTrial
 from tune_durable.journal.lease import Lease
 from tune_durable.journal.moment import GARBAGE, Change
 from tune_durable.journal.writer import JournalWriter
@@ -27,6 +28,9 @@ SITUATIONS = (
     "mishaps in a commit",
     "mishaps in a compaction",
     "mishaps in sending",
+    "captures during an upload",
+    "superseded uploads",
+    *(f"uploads left {stage}" for stage in STAGES),
 )
 
 
@@ -61,6 +65,8 @@ def test_the_simulation_goes_red_with_fencing_off(monkeypatch):
 
 def test_the_simulation_goes_red_with_delete_before_commit():
     class DeletesFirst(Driver):
+        trial_class = None
+
         def commit(self, change):
             self.lease.check()
             for key in change.records:
@@ -116,4 +122,26 @@ def test_the_simulation_goes_red_when_the_writer_keeps_part_of_a_failed_change()
         writer_class = KeepsPart
 
     with pytest.raises(AssertionError, match=r"no one moment|is damaged|leaves a gap"):
+        run_all(Careless)
+
+
+class RegistersEarly(UploadingTrial):
+    def ready(self):
+        return [*self.whole, *self.waiting]
+
+
+class SweepsEveryMark(UploadingTrial):
+    def may_go(self, strays, state):
+        return strays
+
+
+@pytest.mark.parametrize(
+    ("faulty", "problem"),
+    [(RegistersEarly, "is not whole"), (SweepsEveryMark, "before its trial had passed it")],
+)
+def test_the_simulation_goes_red_with_a_careless_background_upload(faulty, problem):
+    class Careless(Driver):
+        trial_class = faulty
+
+    with pytest.raises(AssertionError, match=problem):
         run_all(Careless)
