@@ -35,5 +35,6 @@ test-clusters: env
 test-matrix: $(MATRIX:%=.tools/matrix-%/.ready) env awscli
 	OLDER_PYTHON=.tools/matrix-3.11-2.40.0/bin/python $(BIN)/pytest tests/matrix
 	status=0; for entry in $(MATRIX); do \
-		.tools/matrix-$$entry/bin/pytest -n 2 --dist worksteal tests/e2e $(ARGS) || status=1; \
+		.tools/matrix-$$entry/bin/pytest -n 2 --dist worksteal tests/e2e tests/unit/with_ray \
+			$(ARGS) || status=1; \
 	done; exit $$status

@@ -2,19 +2,15 @@
 
 import errno
 import pathlib
-from datetime import timedelta
 
 import pytest
-import ray
 from ray import tune
-from ray.tune.execution.tune_controller import TuneController
 
 import tune_durable
 from tests.support import checks, searches
 from tests.support.proxy import Proxy
 from tests.support.s3 import SECRET_KEY, Server
-from tune_durable import DurableSyncConfig, LocalCheckpoints, Mirror, TuneDurableError
-from tune_durable.tune import compat
+from tune_durable import DurableSyncConfig, Mirror, TuneDurableError
 
 SPEC = {"grid": [0.5]}
 
@@ -23,40 +19,6 @@ def run(path, **options):
     options = {"name": "exp", "sync_config": DurableSyncConfig(), "verbose": 0, **options}
     return tune.run(
         searches.train, config=searches.space_of(SPEC), storage_path=str(path), **options
-    )
-
-
-@pytest.mark.parametrize(
-    ("options", "named"),
-    [
-        ({"commit_period": -1}, "commit_period"),
-        ({"commit_period": float("nan")}, "commit_period"),
-        ({"lease_timeout": "soon"}, "lease_timeout"),
-        ({"sync_period": None}, "sync_period"),
-        ({"auto_resume": "perhaps"}, "auto_resume"),
-        ({"auto_resum": True}, "Did you mean auto_resume"),
-        ({"upload_dir": "s3://b"}, "storage_path"),
-        ({"mirrors": [3]}, "target"),
-        ({"mirrors": {"target": "x"}}, "target"),
-        ({"local_checkpoints": "s3://b"}, "local folder"),
-    ],
-)
-def test_a_bad_option_is_named(options, named):
-    with pytest.raises(TuneDurableError, match=named):
-        DurableSyncConfig(**options)
-
-
-def test_options_as_people_type_them_equal_clean_ones(here, tmp_path):
-    typed = DurableSyncConfig(
-        " 60 ",
-        commit_period=timedelta(seconds=2),
-        auto_resume="False",
-        mirrors="s3://b/x",
-        local_checkpoints=tmp_path,
-    )
-    local = LocalCheckpoints(f"{tmp_path}/", keep=" Best")
-    assert typed == DurableSyncConfig(
-        60, commit_period=2, mirrors=[Mirror("s3://b/x")], local_checkpoints=local
     )
 
 
@@ -131,21 +93,3 @@ def test_options_that_cannot_work_here_leave_storage_empty(here, tmp_path, optio
     with pytest.raises(TuneDurableError, match=named):
         run(tmp_path, name=None, sync_config=DurableSyncConfig(**options))
     assert not list(tmp_path.iterdir())
-
-
-def test_a_tuner_with_auto_resume_needs_a_name(here, tmp_path):
-    with pytest.raises(TuneDurableError, match=r"Set RunConfig\(name"):
-        searches.tuner_of({**SPEC, "name": None}, tmp_path, DurableSyncConfig(auto_resume=True))
-    assert not list(tmp_path.iterdir())
-
-
-def test_an_unsupported_ray_is_refused(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(ray, "__version__", "2.9.3")
-        with pytest.raises(TuneDurableError, match=r"Ray 2\.9\.3 is too old.*Install a Ray from"):
-            compat.check_ray()
-    monkeypatch.setattr(ray, "__version__", "3.4.0")
-    compat.check_ray()
-    monkeypatch.delattr(TuneController, "_process_trial_save")
-    with pytest.raises(TuneDurableError, match=r"Ray 3\.4\.0 lacks .*_process_trial_save"):
-        compat.check_ray()

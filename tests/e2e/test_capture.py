@@ -1,12 +1,10 @@
 """Moments that a kill seldom hits, built by hand on a real controller."""
 
-import enum
 import itertools
 import json
 import pickle
 import sys
 
-import numpy
 import pytest
 from ray import tune
 from ray.tune.execution.tune_controller import TuneController
@@ -17,11 +15,9 @@ import tune_durable
 from tests.support import searches
 from tests.support.driven import Driven
 from tune_durable import DurableSyncConfig
-from tune_durable.storage.location import locate
 from tune_durable.transfer.staging import Staging
 from tune_durable.tune.pickling import Binding
 from tune_durable.tune.rules.references import References
-from tune_durable.tune.state.space import describe
 from tune_durable.tune.state.state_file import StateFiles
 
 
@@ -126,41 +122,3 @@ def test_a_number_class_of_the_script_is_read_without_that_script(here, tmp_path
     windows = pickle.loads(bytes.fromhex(json.loads(metadata)["metric_n_steps"]["value"]))
 
     assert list(windows["score"]["5"]) == [0.5]
-
-
-def test_a_distribution_is_described_alike_on_every_ray():
-    def described(domain):
-        return describe({"x": domain})["x",][1]
-
-    assert described(tune.qloguniform(1, 8, 1)) == {
-        "Float": {
-            "lower": 1,
-            "upper": 8,
-            "sampler": {"Quantized": {"sampler": {"LogUniform": {}}, "q": 1}},
-        }
-    }
-    assert described(tune.randn(1, 2))["Float"]["sampler"] == {"Normal": {"mean": 1, "sd": 2}}
-
-
-def test_a_class_of_the_script_is_the_scripts_again_after_a_resume(tmp_path, monkeypatch):
-    def define():
-        return enum.Enum("Phase", ["WARM", "ARMED"], module="__main__")
-
-    binding = Binding(locate(tmp_path))
-    stored = binding.dumps({"phase": define().ARMED})
-    assert binding.loads(stored)["phase"].name == "ARMED"
-
-    monkeypatch.setattr(sys.modules["__main__"], "Phase", current := define(), raising=False)
-
-    assert binding.loads(stored)["phase"] is current.ARMED
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("package", ["numpy.core", "numpy._core"])
-def test_an_array_of_either_major_numpy_loads(tmp_path, package):
-    rebuild = f"c{package}.numeric\n_frombuffer\n".encode()
-    arguments = pickle.dumps((b"\1\2", "u1", (2,), "C"), protocol=3)[2:-1]
-
-    loaded = Binding(locate(tmp_path)).loads(rebuild + arguments + pickle.REDUCE + pickle.STOP)
-
-    assert numpy.array_equal(loaded, [1, 2])
