@@ -12,6 +12,7 @@ from tests.support.conformance import StoreConformance, race_for_the_lease
 from tests.support.fault_conformance import FaultConformance
 from tests.support.pickles import pickled_without_keys
 from tests.support.proxy import Proxy
+from tune_durable.commands.doctor import examine
 from tune_durable.errors import StorageError
 from tune_durable.storage.location import locate
 
@@ -102,3 +103,9 @@ def test_a_stored_filesystem_holds_no_key_and_loads(port, connect):
     assert AZURE_KEY.encode() not in stored
     assert f"127.0.0.1:{port}".encode() in stored
     assert type(pickle.loads(stored)) is type(connect(port))
+
+
+def test_doctor_finds_every_needed_ability_and_leaves_nothing(place, port):
+    found = examine(place(port)).store
+    assert (found.problems, set(found.abilities.values())) == ([], {True})
+    assert not place(port).open().list()

@@ -15,6 +15,7 @@ from tests.support.fakes import FakeClock
 from tests.support.fault_conformance import FaultConformance
 from tests.support.pickles import pickled_without_keys
 from tests.support.proxy import Proxy
+from tune_durable.commands.doctor import examine
 from tune_durable.errors import StorageError
 from tune_durable.journal.lease import Claim, Lease
 from tune_durable.storage.filesystems import fsspec_inside
@@ -139,3 +140,9 @@ def test_a_stored_filesystem_signs_in_the_same_way(port):
     stored = pickled_without_keys(clients.gcsfs(port))
     assert b"anon" in stored
     assert fsspec_inside(pickle.loads(stored)).credentials.method == "anon"
+
+
+def test_doctor_finds_every_needed_ability_and_leaves_nothing(place, port):
+    found = examine(place(port)).store
+    assert (found.problems, set(found.abilities.values())) == ([], {True})
+    assert not place(port).open().list()
