@@ -55,7 +55,7 @@ export function showCosts() {
           "span",
           { class: "toolbar" },
           key,
-          h("span", null, "◆ steps redone"),
+          redone > 0 && h("span", null, "◆ steps redone"),
           drivers[1] && h("span", null, "Shaded: no driver"),
         )
       : "There is no timeline, since this experiment has no record of its drivers.",

@@ -88,7 +88,7 @@ function overTime() {
   return {
     traces: [record, ...layers().map((layer) => dots(layer, xOf))],
     layout: {
-      xaxis: axis(hasTimes ? "time" : "trial number", {
+      xaxis: axis(hasTimes ? "" : "trial number", {
         type: hasTimes ? "date" : "linear",
         nticks: 5,
       }),

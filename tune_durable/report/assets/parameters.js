@@ -9,7 +9,7 @@ import { number, setting } from "./text.js";
 const MOST_PARAMETERS = 12;
 const MOST_TICKS = 10;
 const FEWEST_TO_JUDGE = 8;
-const AXIS_WIDTH = 96;
+const AXIS_WIDTH = 128;
 
 /** A parameter or the metric as an axis: `share` places a value on it, from 0 to 1. */
 function dimension(name, scale, of) {
@@ -41,24 +41,30 @@ function dimension(name, scale, of) {
   return { name, scale, of, share, ticks, levels: values.length };
 }
 
-/** The part of the ranks' variance that lies between groups of like values, less what chance gives. */
-function influence({ of, share, scale }) {
+/**
+ * How much less the rank varies between trials with like values than between any: from 0 to 1.
+ * It is 0 where chance might give as much, and null where the trials are too few to tell.
+ */
+function influence({ of, scale }) {
   const trials = state.ranked.filter((trial) => trial.rank && of(trial) != null);
   const n = trials.length;
-  const bins = Math.min(Math.floor(Math.sqrt(n)), 8);
-  const binOf = (trial) =>
-    scale === "categorical" ? of(trial) : Math.min(Math.floor(share(of(trial)) * bins), bins - 1);
-  const groups = [...grouped(trials, binOf).values()];
-  if (n < FEWEST_TO_JUDGE || groups.length > n / 2) return null;
-  // Equal values share a rank, or the order of the trials would pass for an effect.
+  const groups = [...grouped(trials, of).values()];
   const ties = grouped(trials, (trial) => trial.value);
+  const areGrouped = groups.length <= n / 2;
+  if (n < FEWEST_TO_JUDGE || ties.size < 2 || (scale === "categorical" && !areGrouped)) return null;
+  // Equal results share a rank, or the order of the trials would pass for an effect.
   const rankOf = (trial) => ties.get(trial.value)[0].rank + (ties.get(trial.value).length - 1) / 2;
   const spread = (some) => {
     const mean = some.reduce((sum, trial) => sum + rankOf(trial), 0) / some.length;
     return some.reduce((sum, trial) => sum + (rankOf(trial) - mean) ** 2, 0);
   };
-  const left = groups.reduce((sum, group) => sum + spread(group), 0) / (n - groups.length);
-  return ties.size > 1 ? Math.max(1 - left / (spread(trials) / (n - 1)), 0) : null;
+  // Where values seldom repeat, each trial is compared with its neighbour.
+  const sorted = areGrouped ? [] : trials.toSorted((a, b) => of(a) - of(b) || a.order - b.order);
+  const alike = areGrouped ? groups : sorted.slice(1).map((trial, at) => [sorted[at], trial]);
+  const freedom = alike.reduce((sum, group) => sum + group.length - 1, 0);
+  const left = alike.reduce((sum, group) => sum + spread(group), 0) / freedom;
+  const share = 1 - left / (spread(trials) / (n - 1));
+  return share > 1.5 / Math.sqrt(n) ? share : 0;
 }
 
 export function showParameters() {
@@ -101,12 +107,17 @@ export function showParameters() {
           h("div", { class: "chart" }),
         ),
       );
+    const percent = Math.round(100 * each.influence);
     const explains =
-      each.influence !== null && `explains ${Math.round(100 * each.influence)}% of the ranking`;
+      each.influence !== null &&
+      (percent === 0 ? "no clear effect" : `explains ${percent}% of the ranking`);
     fill(`caption-${at}`, h("h3", null, each.name), h("span", { class: "hint" }, explains));
     plot(cards.children[at].lastChild, () => scatter(each));
   });
 }
+
+/** Nested names differ at their ends. */
+const ending = (name) => (name.length > 16 ? `…${name.slice(-15)}` : name);
 
 // Plotly's own parallel coordinates need WebGL, and have no log axes.
 function parallel(axes) {
@@ -134,13 +145,13 @@ function parallel(axes) {
   const upright = (x, [y0, y1], line) => ({ type: "line", x0: x, x1: x, y0, y1, line });
   const brushed = (brushes) => xs.filter((x) => brushes.has(keyOf(x)));
   const titles = axes.map(
-    ({ name, scale }) => `<b>${plain(name, 16)}</b>${scale === "log" ? " (log)" : ""}`,
+    ({ name, scale }) => `<b>${plain(ending(name))}</b><br>${scale === "log" ? "log scale" : " "}`,
   );
   return {
     // Plotly offers a box only where there are markers.
     traces: [...paths, { mode: "markers", x: [0], y: [0], opacity: 0, hoverinfo: "skip" }],
     layout: {
-      margin: { l: 0, r: 0, t: 30, b: 4 },
+      margin: { l: 0, r: 0, t: 40, b: 4 },
       xaxis: {
         side: "top",
         tickvals: xs,

@@ -88,9 +88,16 @@ export function plot(element, build) {
   isDrawing = true;
 }
 
+function isOnScreen(element) {
+  const { top, bottom } = element.getBoundingClientRect();
+  return bottom > 0 && top < innerHeight;
+}
+
 // One chart at a time, so that the page answers in between; and none under a drag, which it would end.
 async function drawNext() {
-  const [element, build] = due.entries().next().value ?? [];
+  const waiting = [...due.keys()];
+  const element = waiting.find(isOnScreen) ?? waiting[0];
+  const build = due.get(element);
   if (!element) {
     isDrawing = false;
     document.body.setAttribute("aria-busy", "false");

@@ -20,13 +20,6 @@ function columns() {
   return [
     { key: "rank", title: "#", of: (trial) => trial.rank, show: ranked, isNumber: true },
     { key: "trial", title: "trial", of: (trial) => trial.id, show: (trial) => trialLink(trial.id) },
-    {
-      key: "status",
-      title: "status",
-      of: (trial) => trial.status,
-      show: (trial) => badge(trial.status),
-    },
-    { key: "step", title: "step", of: (trial) => trial.valueStep, format: setting, isNumber: true },
     metric && {
       key: "value",
       title: metric,
@@ -34,6 +27,13 @@ function columns() {
       show: (trial) => h("b", null, number(value(trial))),
       isNumber: true,
     },
+    {
+      key: "status",
+      title: "status",
+      of: (trial) => trial.status,
+      show: (trial) => badge(trial.status),
+    },
+    { key: "step", title: "step", of: (trial) => trial.valueStep, format: setting, isNumber: true },
     ...about.parameters.map(({ name, scale }) => ({
       key: `config/${name}`,
       title: name,
