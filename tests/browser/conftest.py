@@ -1,0 +1,56 @@
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium, drawn
+from tests.support.stored import command
+
+PATIENCE_MS = 90_000
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@pytest.fixture(scope="session")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def complaints():
+    """All that a page says on its console. A test fails if any is left."""
+    heard = []
+    yield heard
+    assert heard == []
+
+
+@pytest.fixture
+def visit(browser, complaints):
+    contexts = []
+
+    def visit(url, **options):
+        contexts.append(
+            browser.new_context(**{"viewport": {"width": 1280, "height": 900}} | options)
+        )
+        page = contexts[-1].new_page()
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("console", lambda message: complaints.append(message.text))
+        page.on("pageerror", lambda error: complaints.append(error.stack))
+        own = url.partition("#")[0]
+        page.on("request", lambda sent: sent.url.startswith(own) or complaints.append(sent.url))
+        page.goto(url)
+        return page
+
+    yield visit
+    for context in contexts:
+        context.close()
+
+
+@pytest.fixture
+def report(visit, tmp_path):
+    """Writes an experiment's page, and opens that file with the network off."""
+
+    def report(place, link="", **options):
+        outcome = command("report", place, "--output", file := tmp_path / "report.html")
+        assert outcome.code == 0, outcome.err
+        return drawn(visit(file.as_uri() + link, offline=True, **options))
+
+    return report

@@ -1,0 +1,64 @@
+"""Drives the system's Chromium. `make test-browser` installs playwright."""
+
+import contextlib
+import shutil
+
+from playwright.sync_api import sync_playwright
+
+
+@contextlib.contextmanager
+def chromium():
+    program = shutil.which("chromium")
+    assert program, "Chromium comes from the system: apt-get install chromium"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+def drawn(page):
+    """Waits until no chart is left to draw."""
+    page.wait_for_selector("body[aria-busy=false]", state="attached")
+    return page
+
+
+def table(page):
+    """The rows that the table of trials shows, each by the titles of its columns."""
+    titles, *rows = page.eval_on_selector_all(
+        "#table tr", "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
+    ) or [[]]
+    return [dict(zip(titles, row, strict=True)) for row in rows]
+
+
+def whole_table(page):
+    rows = table(page)
+    while (further := page.locator("#pager button:enabled", has_text="Next")).count():
+        further.click()
+        rows += table(page)
+    return rows
+
+
+def in_tone(page, chart, tone):
+    """The ids of the trials that a chart draws in the colour of that CSS variable."""
+    script = """(chart, tone) => {
+        const colour = getComputedStyle(chart).getPropertyValue(`--${tone}`);
+        const traces = chart.data.filter(t => (t.marker?.color ?? t.line?.color) === colour);
+        return traces.flatMap(trace => trace.customdata ?? []);
+    }"""
+    return set(drawn(page).eval_on_selector(chart, script, tone)) - {None}
+
+
+def pixel(page, chart, x, y):
+    """Where a chart shows these values of its axes."""
+    drawn(page).locator(chart).evaluate("chart => chart.scrollIntoView({block: 'center'})")
+    script = """(chart, [x, y]) => {
+        const {xaxis, yaxis} = chart._fullLayout, box = chart.getBoundingClientRect();
+        return [box.x + xaxis._offset + xaxis.d2p(x), box.y + yaxis._offset + yaxis.d2p(y)];
+    }"""
+    return page.eval_on_selector(chart, script, [x, y])
+
+
+def drag(page, chart, start, end):
+    page.mouse.move(*pixel(page, chart, *start))
+    end = pixel(page, chart, *end)
+    page.mouse.down()
+    page.mouse.move(*end, steps=4)
+    page.mouse.up()
