@@ -19,12 +19,14 @@ from sklearn.model_selection import train_test_split
 import tune_durable
 
 SCRIPT = Path(__file__).with_name("digits.py")
+PAGE = Path(__file__).resolve().parents[1] / "build" / "demo.html"
 ROWS_BEFORE_THE_KILL = 60
 
 
 @contextlib.contextmanager
 def embedded_s3():
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    # moto may fail a listing that meets a deletion, and prints a traceback. Clients ask again.
+    logging.getLogger("werkzeug").setLevel(logging.CRITICAL)
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     os.environ.pop("AWS_PROFILE", None)
@@ -114,6 +116,9 @@ def main():
         with driver("s3://second/moved") as process:
             process.wait()
         report(before, tune_durable.open_experiment("s3://second/moved/digits"))
+        command = ["tune_durable", "report", "s3://second/moved/digits", "--output", PAGE]
+        subprocess.run([sys.executable, "-m", *command], check=True, stdout=subprocess.DEVNULL)
+        print(f"5. Wrote its report. Open it in a browser: {PAGE}")
 
 
 if __name__ == "__main__":
