@@ -242,7 +242,7 @@ def _pull(
     choice = Choice(everything, trial, ranked, metric, mode.value if mode else None)
     location = folder_at(source, endpoint_url)
     folder = local_folder(destination, location)
-    pulled = pull(Experiment(location.open(), run), folder, choice, replace, progress.bar)
+    pulled = pull(Experiment(location.open(), run, location), folder, choice, replace, progress.bar)
     show_pulled(pulled, folder, everything)
 
 

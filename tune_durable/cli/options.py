@@ -51,6 +51,6 @@ def folder_at(place: str, endpoint_url: str | None) -> Location:
 
 
 def opened(place: str, run: int | None, endpoint_url: str | None) -> Experiment:
-    store = folder_at(place, endpoint_url).open()
+    location = folder_at(place, endpoint_url)
     with progress.waiting("Reading the experiment"):
-        return Experiment(store, run)
+        return Experiment(location.open(), run, location)

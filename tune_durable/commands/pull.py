@@ -13,6 +13,7 @@ from tune_durable.errors import DamagedCheckpointError, OptionError, StorageErro
 from tune_durable.experiment import Experiment
 from tune_durable.journal import records
 from tune_durable.journal.records import CheckpointRecord
+from tune_durable.journal.train_runs import PATH_KEY
 from tune_durable.storage import local_files
 from tune_durable.storage.base import Entry, Store, join
 from tune_durable.storage.location import Location, locate
@@ -52,8 +53,9 @@ class Pulled:
 
 
 class _File(NamedTuple):
+    store: Store
     checkpoint: str
-    #: Relative to the experiment, and to the destination.
+    #: Relative to the store, and to the destination.
     source: str
     target: str
     size: int
@@ -90,6 +92,7 @@ def pull(
         pulled.checkpoints = [each for each in pulled.checkpoints if each.path not in pulled.gone]
         experiment.refresh()
         needed = records.referenced_checkpoints(experiment.moment, experiment.trials)
+        needed |= {each.path for each in experiment.kept_checkpoints(experiment.trials)}
         if lost := min(pulled.gone.keys() & needed, default=None):
             others = " All whole checkpoints were pulled." if pulled.checkpoints else ""
             raise DamagedCheckpointError(
@@ -106,15 +109,23 @@ def pull(
 
 def _choose(experiment: Experiment, choice: Choice) -> Pulled:
     kept = {each.path: each for trial in experiment.trials for each in trial.checkpoints}
-    candidates, owner = list(kept.values()), experiment.path
-    if choice.trial is not None:
+    if choice.trial is None:
+        kept = {each.path: each for each in experiment.kept_checkpoints(experiment.trials)}
+        candidates, owner = list(kept.values()), experiment.path
+    else:
         trial = experiment.find_trial(choice.trial)
-        candidates, owner = trial.checkpoints, f"Trial {trial.id}"
+        candidates, owner = experiment.kept_checkpoints([trial]), f"Trial {trial.id}"
+        kept |= {each.path: each for each in candidates}
         latest = trial.latest_checkpoint or (candidates[-1].path if candidates else None)
         if latest and not choice.ranked:
             # Under PBT it can be borrowed from a trial that has let go of it.
             return Pulled([kept.get(latest) or CheckpointRecord(trial.id, latest, {})], None)
     if not candidates:
+        if any(PATH_KEY in trial.last_result for trial in experiment.trials):
+            raise OptionError(
+                f"{owner} has no checkpoint that can be found. Ray Train's folders must lie under "
+                "Tune's storage_path, and be moved along with the experiment."
+            )
         raise OptionError(f"{owner} has no checkpoint. Report one with `tune.report(checkpoint=)`.")
     if choice.everything:
         return Pulled(candidates, None)
@@ -141,8 +152,10 @@ def _copy(
     watch: Watch,
 ) -> None:
     """Fetches the checkpoints of `pulled`, and fills in the rest of it."""
-    store, chosen, gone = experiment.store, pulled.checkpoints, pulled.gone
-    listings = parallel_map(lambda each: folders.list_inside(store, each.path), chosen)
+    chosen, gone = pulled.checkpoints, pulled.gone
+    of_train = {each.path: found for each in chosen if (found := experiment.train_snapshot(each))}
+    stores = {each.path: of_train.get(each.path, experiment).store for each in chosen}
+    listings = parallel_map(lambda each: folders.list_inside(stores[each.path], each.path), chosen)
     files: list[_File] = []
     empty: list[str] = []
     for checkpoint, entries in zip(chosen, listings, strict=True):
@@ -156,6 +169,7 @@ def _copy(
         sums = checkpoint.checksums or {}
         files += [
             _File(
+                stores[checkpoint.path],
                 checkpoint.path,
                 join(checkpoint.path, e.path),
                 join(base, e.path),
@@ -179,7 +193,11 @@ def _copy(
         if not destination.is_complete(file.target, file.size)
         or file.source == join(file.checkpoint, folders.CHECKPOINT_METADATA)
     ]
-    gone |= _download(store, wanted, destination.folder, watch)
+    gone |= _download(wanted, destination.folder, watch)
+    # Train's checkpoints have no list of files, so only this shows that none was being deleted.
+    runs = {snapshot.trial_id: snapshot for snapshot in of_train.values()}
+    listed = parallel_map(lambda snapshot: snapshot.listed_now(), runs.values())
+    gone |= dict.fromkeys(set(of_train).difference(*listed), _INCOMPLETE)
     destination.discard(file.target for file in files if file.checkpoint in gone)
     fetched = [file.size for file in wanted if file.checkpoint not in gone]
     pulled.fetched_files, pulled.fetched_bytes = len(fetched), sum(fetched)
@@ -192,7 +210,7 @@ def _is_whole(checkpoint: CheckpointRecord, entries: Sequence[Entry]) -> bool:
     return not folders.missing_files(entries, checkpoint.files)
 
 
-def _download(store: Store, files: Sequence[_File], folder: Path, watch: Watch) -> dict[str, str]:
+def _download(files: Sequence[_File], folder: Path, watch: Watch) -> dict[str, str]:
     """Returns what is wrong with each checkpoint that is damaged, or was deleted meanwhile."""
     gone: dict[str, str] = {}
     tally = Tally(sum(file.size for file in files))
@@ -202,7 +220,7 @@ def _download(store: Store, files: Sequence[_File], folder: Path, watch: Watch) 
             with local_files.replacing(folder / file.target) as part:
                 # A first reading may have gone wrong on the way, which is no damage.
                 for progress in tally.add, None:
-                    found = fetch_file(store, file.source, part, file.size, progress)
+                    found = fetch_file(file.store, file.source, part, file.size, progress)
                     if file.checksum in (None, found.checksum):
                         return
                 name = file.source.removeprefix(f"{file.checkpoint}/")

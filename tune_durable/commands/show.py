@@ -71,7 +71,7 @@ def read_trial(experiment: Experiment, text: str, metric: str | None = None) -> 
                 None if each.files is None else len(each.files),
                 None if each.files is None else sum(each.files.values()),
             )
-            for each in trial.checkpoints
+            for each in experiment.kept_checkpoints([trial])
         ],
         story.started_at if story else None,
         story.ended_at if story else None,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tune_durable.errors import NoExperimentError, OptionError
+from tune_durable.errors import DamagedCheckpointError, NoExperimentError, OptionError
 from tune_durable.experiment import notebook, points
 from tune_durable.experiment.index import Index
 from tune_durable.experiment.plain import Plain
@@ -12,13 +12,15 @@ from tune_durable.experiment.ranking import Ranked, check_metric, rank, varying
 from tune_durable.experiment.rows import Row, as_arrow, as_frame, flatten, parse_rows
 from tune_durable.experiment.sources import Journal, Records, Source, usual_files
 from tune_durable.experiment.story import Failure, Story, last_failure, tell
+from tune_durable.experiment.train import TrainRuns
 from tune_durable.figures import Diagnosis, PhaseFigures, diagnose
 from tune_durable.journal import history, layout, reader, records
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.records import CheckpointRecord, TrialRecord
 from tune_durable.storage.base import Store
-from tune_durable.storage.location import Place, locate
+from tune_durable.storage.location import Location, Place, locate
 from tune_durable.transfer.checkpoints import download_checkpoint
+from tune_durable.transfer.train_folders import Snapshot, TrainCheckpoint
 
 if TYPE_CHECKING:
     import pandas
@@ -35,14 +37,18 @@ def open_experiment(
 
     `run` picks an earlier run under the same name; see `Experiment.runs`.
     """
-    return Experiment(locate(path, storage_filesystem).open(), run)
+    location = locate(path, storage_filesystem)
+    return Experiment(location.open(), run, location)
 
 
 class Experiment:
     """One consistent moment of an experiment. `refresh` moves on to the newest."""
 
-    def __init__(self, store: Store, run: int | None = None) -> None:
+    def __init__(
+        self, store: Store, run: int | None = None, location: Location | None = None
+    ) -> None:
         self.store = store
+        self._train = TrainRuns(location)
         self._wanted_run = run
         self._source: Source = Journal(store, run)
         self._index = Index()
@@ -57,6 +63,8 @@ class Experiment:
         changed = self._index.apply(news)
         for trial_id in changed:
             self._failures.pop(trial_id, None)
+        by_id = self._index.by_id
+        self._train.refresh(moment, [by_id[each] for each in changed if each in by_id])
         #: The journal's own form of all that follows, for tools.
         self.moment = moment
         #: Tells this run from all others. It stays the same through resumes and moves.
@@ -230,13 +238,30 @@ class Experiment:
         self, metric: str | None = None, mode: str | None = None
     ) -> CheckpointRecord | None:
         """Among all kept checkpoints of all trials."""
-        kept = (checkpoint for trial in self.trials for checkpoint in trial.checkpoints)
-        return records.best_of(kept, lambda each: each.metrics, *self.goal(metric, mode))
+        goal = self.goal(metric, mode)
+        return records.best_of(self.kept_checkpoints(self.trials), lambda each: each.metrics, *goal)
+
+    def kept_checkpoints(self, trials: list[TrialRecord]) -> list[CheckpointRecord]:
+        """For a trial without checkpoints of Tune's, those that Ray Train keeps for it."""
+        of_train = self._train.snapshots(trial.id for trial in trials if not trial.checkpoints)
+        owners = (of_train.get(trial.id) or trial for trial in trials)
+        return [checkpoint for owner in owners for checkpoint in owner.checkpoints]
+
+    def train_snapshot(self, checkpoint: CheckpointRecord) -> Snapshot | None:
+        """Ray Train's list that names it, if it is one of Train's. For tools."""
+        ids = [checkpoint.trial_id] if isinstance(checkpoint, TrainCheckpoint) else []
+        return self._train.snapshots(ids).get(checkpoint.trial_id)
 
     def download(self, checkpoint: CheckpointRecord, folder: Place) -> Path:
         """Copies a checkpoint's files into a local `folder`, checking each, and returns that."""
         target = Path(folder).expanduser()
-        download_checkpoint(self.store, checkpoint, target)
+        snapshot = self.train_snapshot(checkpoint)
+        download_checkpoint(snapshot.store if snapshot else self.store, checkpoint, target)
+        if snapshot and checkpoint.path not in snapshot.listed_now():
+            raise DamagedCheckpointError(
+                f"Ray Train has let go of {checkpoint.path}, so {target} may hold only part of it. "
+                "Call `refresh`, and choose again."
+            )
         return target
 
     def results(self, trial_id: str | None = None) -> "pandas.DataFrame":
@@ -251,10 +276,12 @@ class Experiment:
     def rows(self, trial_ids: Iterable[str] | None = None) -> dict[str, list[Row]]:
         """The results of these trials, or of all, as they were reported; by trial id."""
         logs = self._read_files(layout.RESULT_FILE, None if trial_ids is None else list(trial_ids))
-        return {
+        rows = {
             each: parse_rows(f"{self.trial(each).folder}/{layout.RESULT_FILE}", log)
             for each, log in logs.items()
         }
+        self._train.follow_move(rows)
+        return rows
 
     def _read_files(self, name: str, trial_ids: list[str] | None) -> dict[str, bytes]:
         """Each trial's file of that name, by trial id."""

@@ -1,6 +1,7 @@
 """What mirrors and local copies know of a run's trials and checkpoints, kept up by the change."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tune_durable.journal import records
@@ -18,6 +19,8 @@ class News:
     folders: set[str] = field(default_factory=set)
     #: Files that have left the journal.
     files_gone: set[str] = field(default_factory=set)
+    #: The ids of the trials whose records have changed.
+    trials: set[str] = field(default_factory=set)
 
 
 class Catalog:
@@ -67,25 +70,27 @@ class Catalog:
         keys = self._keys_by_trial.get(trial_id)
         return self._described[max(keys)] if keys else None
 
+    def take_from_train(self, trial_id: str, checkpoints: Sequence[CheckpointRecord]) -> None:
+        """Counts these, oldest first, as all that Ray Train keeps for a trial that has no other."""
+        prefix, known = f"{records.CHECKPOINT}{trial_id}/train-", self._keys_by_trial[trial_id]
+        is_trains = all(key.startswith(prefix) for key in known)
+        kept = {f"{prefix}{n:08d}": each for n, each in enumerate(checkpoints) if is_trains}
+        for key in {key for key in known if key.startswith(prefix)} | kept.keys():
+            if self._described.get(key) != kept.get(key):
+                self._keep(key, kept.get(key))
+
     def _read(self, key: str, moment: Moment) -> None:
         data = moment.records.get(key)
         if key.startswith(records.TRIAL):
             trial = records.parse_trial(key.removeprefix(records.TRIAL), data) if data else None
             self._refer(key, {trial.latest_checkpoint or ""} - {""} if trial else set())
             if trial and trial.folder:
+                self.news.trials.add(trial.id)
                 self.news.folders.add(folder := top_folder(trial.folder))
                 (self.running.add if trial.status == "RUNNING" else self.running.discard)(folder)
         elif key.startswith(records.CHECKPOINT):
             name = key.removeprefix(records.CHECKPOINT)
-            new = records.parse_checkpoint(name, data) if data else None
-            if old := self._described.get(key):
-                self._keys_by_trial[old.trial_id].discard(key)
-                self._note_latest(old.trial_id)
-            if new:
-                self._note_latest(new.trial_id)
-            self._describe(key, new)
-            if new:
-                self._keys_by_trial[new.trial_id].add(key)
+            self._keep(key, records.parse_checkpoint(name, data) if data else None)
         elif key == records.BEST_CHECKPOINT:
             self._describe(key, records.read_best_checkpoint(moment))
         elif key == records.SCHEDULER_CHECKPOINTS:
@@ -94,6 +99,16 @@ class Catalog:
             path = key.partition("/")[2]
             is_let_go = any(each + path in moment.records for each in (GARBAGE, records.RELEASED))
             (self.let_go.add if is_let_go else self.let_go.discard)(path)
+
+    def _keep(self, key: str, new: CheckpointRecord | None) -> None:
+        if old := self._described.get(key):
+            self._keys_by_trial[old.trial_id].discard(key)
+            self._note_latest(old.trial_id)
+        if new:
+            self._note_latest(new.trial_id)
+        self._describe(key, new)
+        if new:
+            self._keys_by_trial[new.trial_id].add(key)
 
     def _note_latest(self, trial_id: str) -> None:
         """It may have just become the latest, or be about to lose that place."""

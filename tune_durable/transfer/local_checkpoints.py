@@ -10,16 +10,18 @@ from pathlib import Path
 from tune_durable import options
 from tune_durable.errors import DamagedCheckpointError, OptionError, TuneDurableError
 from tune_durable.figures import Meter
-from tune_durable.journal import records
+from tune_durable.journal import records, train_runs
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.records import CheckpointRecord
 from tune_durable.storage import local_files
+from tune_durable.storage.base import Store
 from tune_durable.storage.location import Location, locate
 from tune_durable.storage.names import inside
 from tune_durable.storage.retry import RetryingStore
 from tune_durable.transfer.catalog import Catalog, News, top_folder
 from tune_durable.transfer.checkpoints import check_checkpoint, download_checkpoint, find_damage
 from tune_durable.transfer.ledger import Ledger
+from tune_durable.transfer.train_folders import Snapshot, TrainCheckpoint, TrainFolders
 
 logger = logging.getLogger(__name__)
 
@@ -87,6 +89,8 @@ class LocalFollower:
         except (OSError, ValueError) as error:
             raise OptionError(f"{self.label} cannot be kept: {error}. Choose another.") from None
         self._catalog = Catalog()
+        self._train = TrainFolders(experiment)
+        self._snapshots: dict[str, Snapshot] = {}
         self._has_begun = self._is_ending = False
         #: Damaged checkpoints are read again only at the end.
         self._damage: dict[str, TuneDurableError] = {}
@@ -105,6 +109,7 @@ class LocalFollower:
     def _follow(self, source: RetryingStore, moment: Moment) -> None:
         ledger, catalog, run = self._ledger, self._catalog, records.read_run(moment)
         catalog.update(moment)
+        unread = self._read_train(source, moment, everywhere=self._is_ending or run.finished)
         due = catalog.news.checkpoints
         if not self._has_begun:
             ledger.begin(run.id, list(self.goal))
@@ -117,8 +122,8 @@ class LocalFollower:
             try:
                 if checkpoint.path in self._damage:
                     problems[checkpoint.path] = self._damage[checkpoint.path]
-                else:
-                    self._fetch(source, checkpoint)
+                elif not self._fetch(source, checkpoint):
+                    return False
             except TuneDurableError as error:  # One bad checkpoint must not hold up the rest.
                 problems[checkpoint.path] = error
                 if isinstance(error, DamagedCheckpointError):
@@ -146,9 +151,24 @@ class LocalFollower:
                 unfinished.add(path)
             else:
                 self._remove(path)
-        catalog.news = News(unfinished)
-        if problems:
-            raise next(iter(problems.values()))
+        catalog.news = News(unfinished, trials=set(unread))
+        if errors := [*problems.values(), *unread.values()]:
+            raise errors[0]
+
+    def _read_train(
+        self, source: RetryingStore, moment: Moment, everywhere: bool
+    ) -> dict[str, TuneDurableError]:
+        """Returns, by trial, why Ray Train's list of its checkpoints could not be read."""
+        unread: dict[str, TuneDurableError] = {}
+        for trial_id in self._catalog.news.trials.union(self._snapshots if everywhere else ()):
+            try:
+                run = train_runs.read(moment, trial_id)
+                if run and (snapshot := self._train.find(trial_id, run, source.health)):
+                    self._snapshots[trial_id] = snapshot
+                    self._catalog.take_from_train(trial_id, snapshot.checkpoints)
+            except DamagedCheckpointError as error:
+                unread[trial_id] = error
+        return unread
 
     def _is_wanted(self, checkpoint: CheckpointRecord) -> bool:
         if self._wanted.keep == "latest":
@@ -173,26 +193,39 @@ class LocalFollower:
         scored = [(v if mode == "max" else -v, each) for v, each in values if v is not None]
         return sorted((pair for pair in scored if pair[0] > to_beat), key=lambda pair: -pair[0])
 
-    def _fetch(self, source: RetryingStore, checkpoint: CheckpointRecord) -> None:
+    def _fetch(self, source: Store, checkpoint: CheckpointRecord) -> bool:
+        """False if it is one of Ray Train's, and Train has let go of it meanwhile."""
+        is_trains = isinstance(checkpoint, TrainCheckpoint)
+        snapshot = self._snapshots[checkpoint.trial_id] if is_trains else None
+        source = snapshot.store if snapshot else source
+
+        def is_gone() -> bool:
+            return snapshot is not None and checkpoint.path not in snapshot.listed_now()
+
         target = inside(self._folder, checkpoint.path)
         is_there = local_files.exists(target)
         if checkpoint.path not in self._ledger.copies:
             if is_there:  # An export, or plain Ray, has given the same trials another run.
                 self._check_equal(source, checkpoint)
-                return
+                return True
             self._ledger.note(copies=[checkpoint.path])
         if not is_there:
             try:
                 local_files.remove_folder(self._in_transit)
                 download_checkpoint(source, checkpoint, self._in_transit)
+                if is_gone():
+                    return False
                 local_files.make_folder(target.parent)
                 local_files.rename(self._in_transit, target)
             except FileNotFoundError as error:
+                if is_gone():
+                    return False
                 raise TuneDurableError(f"{checkpoint.path} could not be copied: {error}") from None
             finally:
                 local_files.remove_folder(self._in_transit)
+        return True
 
-    def _check_equal(self, source: RetryingStore, checkpoint: CheckpointRecord) -> None:
+    def _check_equal(self, source: Store, checkpoint: CheckpointRecord) -> None:
         saved = checkpoint if checkpoint.checksums else check_checkpoint(source, checkpoint)
         if find_damage(locate(self._folder).open(), saved):
             raise TuneDurableError(

@@ -19,6 +19,8 @@ from tune_durable.storage.location import Location, locate
 from tune_durable.storage.retry import Health, RetryingStore
 from tune_durable.transfer.mirror import Mirror
 from tune_durable.transfer.replica import Replica, SamePlaceError
+from tune_durable.transfer.replica_train import TrainCopies
+from tune_durable.transfer.train_folders import TrainFolders
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ class MirrorFollower:
                 f"{mirror!r} lies inside the experiment, or above it. Give it a folder of its own."
             )
         self._is_the_experiment = self._is_ending = False
-        self._replica = Replica()
+        self._replica, self._train = Replica(), TrainCopies(TrainFolders(experiment))
         self._round: threading.Thread | None = None
         self._health = Health()
         self._process: subprocess.Popen[bytes] | None = None
@@ -66,8 +68,9 @@ class MirrorFollower:
 
         def work() -> None:
             try:
-                stores = (replace(store, health=health) for store in (source, self._target))
-                self._replica.update(next(stores), next(stores), moment, self._is_ending)
+                origin, target = (replace(each, health=health) for each in (source, self._target))
+                self._replica.update(origin, target, moment, self._is_ending)
+                self._train.update(target, moment, self._is_ending)
                 if self._mirror.sync is not None and not health.abandoned:
                     self._call_user(self._mirror.sync)
             except SamePlaceError:

@@ -9,6 +9,7 @@ from ray.tune.logger import CSVLoggerCallback
 from ray.tune.result import AUTO_RESULT_KEYS, DEBUG_METRICS, TRAINING_ITERATION
 
 from tune_durable.journal import layout
+from tune_durable.journal.train_runs import PATH_KEY
 from tune_durable.storage import local_files
 from tune_durable.transfer.staging import Staging
 from tune_durable.tune import compat
@@ -21,8 +22,6 @@ from tune_durable.tune.state.tracked import Tracked
 logger = logging.getLogger(__name__)
 
 _TUNES_KEYS = {*AUTO_RESULT_KEYS, *DEBUG_METRICS, "done", "should_checkpoint", "experiment_tag"}
-#: Ray Train's callback adds this to each result that has a checkpoint.
-_TRAINS_KEY = "checkpoint_path"
 
 
 class Rewinder:
@@ -58,7 +57,7 @@ class Rewinder:
             progress.delivered,
             mark.steps if trial.checkpoint else None,
             progress.repeats,
-            under_ray_train=any(_TRAINS_KEY in row for row in [*rows, first]),
+            under_ray_train=any(PATH_KEY in row for row in [*rows, first]),
         )
         decision = restart.decide(history, first)
         self._explain(trial, decision, rows)

@@ -9,9 +9,10 @@ from ray.tune.schedulers import TrialScheduler
 from ray.tune.stopper import CombinedStopper, FunctionStopper
 from ray.tune.utils import flatten_dict
 
-from tune_durable.tune.driver.chronicle import Chronicled
 from tune_durable.tune.driver.rewinding import Rewinder
+from tune_durable.tune.driver.trackers import Trackers
 from tune_durable.tune.rules import restart
+from tune_durable.tune.state import optuna_trials
 from tune_durable.tune.state.logs import FILE_LOGGERS
 from tune_durable.tune.state.tracked import Tracked
 
@@ -39,7 +40,7 @@ class PatientCallbacks(CallbackList):
         return error
 
 
-class Steps(Chronicled):
+class Steps(Trackers):
     _rewinder: Rewinder
 
     def _actor_started(self, tracked_actor: Any, *arguments: Any, **keywords: Any) -> None:
@@ -54,6 +55,10 @@ class Steps(Chronicled):
         progress.recent.clear()
         self._note_start(tracked)
         super()._actor_started(tracked_actor, *arguments, **keywords)
+
+    def _revive(self, tracked: Tracked, action: str) -> None:
+        optuna_trials.expect_again(self._search_alg, tracked.trial.trial_id)
+        super()._revive(tracked, action)
 
     def _process_trial_restore(self, trial: Any) -> None:
         # Tune makes the checkpoint's own metrics the last result, and later writes to that.

@@ -7,7 +7,9 @@ from typing import Any
 import pandas
 from ray.tune.experiment import Trial
 
-from tune_durable.journal import layout, reader
+from tune_durable.journal import layout, reader, train_runs
+from tune_durable.threads import parallel_map
+from tune_durable.transfer.train_folders import TrainFolders
 from tune_durable.tune import config
 from tune_durable.tune.resume import finding
 from tune_durable.tune.state import loading
@@ -43,11 +45,20 @@ def initialize(
             if trial.status == Trial.RUNNING:
                 trial.status = Trial.PENDING  # As plain Ray loads it.
 
+    train = TrainFolders(location)
+
+    def rows_under_train(trial: Any) -> list[dict[str, Any]] | None:
+        if not (run := train_runs.read(moment, trial.trial_id)):
+            return None
+        rows = _rows(logs.get(f"{trial.relative_logdir}/{layout.RESULT_FILE}", b""))
+        train.follow_move(trial.trial_id, run, [*rows, trial.run_metadata.last_result])
+        return rows
+
     def read_rows() -> dict[str, Any]:
         frames = {}
-        for trial in trials:
+        for trial, rows in zip(trials, parallel_map(rows_under_train, trials), strict=True):
             if (log := logs.get(f"{trial.relative_logdir}/{layout.RESULT_FILE}")) is not None:
-                frames[trial.trial_id] = _frame(log)
+                frames[trial.trial_id] = _frame(rows or _rows(log))
             elif (
                 trial.run_metadata.last_result
                 and f"{trial.relative_logdir}/{layout.PROGRESS_FILE}" in moment.file_sizes
@@ -82,6 +93,9 @@ def _read(place: Any, filesystem: Any) -> tuple[finding.Found, dict[str, bytes]]
     return None
 
 
-def _frame(log: bytes) -> Any:
-    rows = json.loads(b"[%b]" % b",".join(log.splitlines()))
+def _rows(log: bytes) -> list[dict[str, Any]]:
+    return list(json.loads(b"[%b]" % b",".join(log.splitlines())))
+
+
+def _frame(rows: list[dict[str, Any]]) -> Any:
     return pandas.json_normalize(rows, sep="/") if rows else pandas.DataFrame()

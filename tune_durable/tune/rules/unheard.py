@@ -1,0 +1,35 @@
+"""Which of Ray Train's reports a trial's rows lack, since they came after the last commit."""
+
+import posixpath
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tune_durable.journal.train_runs import PATH_KEY
+from tune_durable.transfer.train_folders import TrainCheckpoint
+
+_STEP = "training_iteration"
+
+
+def unheard(
+    kept: Sequence[TrainCheckpoint], last_row: Mapping[str, Any], first: Mapping[str, Any] | None
+) -> dict[int, TrainCheckpoint]:
+    """By the `training_iteration` that each would have had.
+
+    `first` is the trial's first new result, if `kept` was read after it had started. Train then
+    lists new reports too, and only that result's own checkpoint shows where they begin.
+    """
+    numbers = {posixpath.basename(each.path): each.report for each in kept}
+    last_step = last_row.get(_STEP, 0)
+    heard = numbers.get(_name(last_row))
+    if heard is None:
+        heard = last_step - 1  # Each report is a row, and Train counts from 0.
+    end = numbers.get(_name(first)) or 0 if first is not None else None
+    return {
+        last_step + each.report - heard: each
+        for each in kept
+        if each.report is not None and each.report > heard and (end is None or each.report < end)
+    }
+
+
+def _name(result: Mapping[str, Any]) -> str:
+    return posixpath.basename(str(result.get(PATH_KEY, "")))
