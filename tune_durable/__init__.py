@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from tune_durable.tune.callback import DurableCallback
     from tune_durable.tune.driver.manager import DurableExperimentStateManager
     from tune_durable.tune.hooks.switch import DurableSyncConfig, install, uninstall
+    from tune_durable.tune.resume.prune import prune
+    from tune_durable.tune.rules.fork import Fork
     from tune_durable.tune.worker.syncer import DurableSyncer
 
 __all__ = [
@@ -45,6 +47,7 @@ __all__ = [
     "DurableSyncConfig",
     "DurableSyncer",
     "FlushError",
+    "Fork",
     "LeaseHeldError",
     "LeaseLostError",
     "LocalCheckpoints",
@@ -63,6 +66,7 @@ __all__ = [
     "install",
     "list_experiments",
     "open_experiment",
+    "prune",
     "uninstall",
 ]
 
@@ -71,11 +75,13 @@ _HOMES = {
     "DurableExperimentStateManager": "tune.driver.manager",
     "DurableSyncConfig": "tune.hooks.switch",
     "DurableSyncer": "tune.worker.syncer",
+    "Fork": "tune.rules.fork",
     "LocalCheckpoints": "transfer.local_checkpoints",
     "Mirror": "transfer.mirror",
     "install": "tune.hooks.switch",
     "list_experiments": "commands.ls",
     "open_experiment": "experiment",
+    "prune": "tune.resume.prune",
     "uninstall": "tune.hooks.switch",
 }
 

@@ -20,6 +20,13 @@ def seconds(name: str, value: Any, least: float = 0.0, most: float = math.inf) -
     return number
 
 
+def count(name: str, value: Any) -> int:
+    text = str(value).strip().removesuffix(".0")
+    if not (text.isdecimal() and int(text) >= 1):
+        raise OptionError(f"{name} must be a whole number, at least 1; got {value!r}.")
+    return int(text)
+
+
 def flag(name: str, value: Any) -> bool:
     if (truth := _TRUTH.get(str(value).strip().lower())) is None:
         raise OptionError(f"{name} must be True or False; got {value!r}.")

@@ -19,6 +19,7 @@ from tune_durable.cli.options import (
     folder_at,
     opened,
 )
+from tune_durable.cli.prune import Dialogue
 from tune_durable.cli.pull import show as show_pulled
 from tune_durable.commands.ls import read_listing
 from tune_durable.commands.pull import Choice, local_folder, pull
@@ -244,6 +245,38 @@ def _pull(
     folder = local_folder(destination, location)
     pulled = pull(Experiment(location.open(), run, location), folder, choice, replace, progress.bar)
     show_pulled(pulled, folder, everything)
+
+
+@app.command("prune")
+def _prune(
+    source: Source,
+    keep_best: Annotated[
+        int,
+        typer.Option("--keep-best", metavar="N", min=1, help="How many finished trials keep any."),
+    ],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
+    metric: Metric = None,
+    mode: Direction = None,
+    as_json: AsJson = False,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """Delete all but the best trials' checkpoints.
+
+    This loads the experiment's pickles, which can run any code: prune only what you trust.
+    """
+    place = folder_at(source, endpoint_url)
+    from tune_durable.tune.resume.prune import prune
+
+    with Dialogue(yes, as_json) as dialogue:
+        plan = prune(
+            place.path,
+            keep_best,
+            metric=metric,
+            mode=mode.value if mode else None,
+            storage_filesystem=place.filesystem,
+            confirm=dialogue.confirm,
+        )
+        dialogue.conclude(plan)
 
 
 @app.command("doctor")

@@ -19,6 +19,8 @@ PARAMS_FILE = "params.json"
 PROGRESS_FILE = "progress.csv"
 EVENTS_PREFIX = "events.out.tfevents."
 SET_ASIDE_FILE = "set_aside.jsonl"
+#: Here a fork lists the checkpoints that it copies, until its first commit names them.
+FORKING = f"{ROOT}/forking"
 #: How our state file begins until its run has finished or is exported. Ray ignores the key.
 UNFINISHED_STATE = b'{"tune_durable": {"unfinished": true}, '
 
@@ -126,7 +128,7 @@ def _was_unfinished(store: Store, entries: Sequence[Entry]) -> bool:
 
 
 def _has_trials(store: Store, entries: Sequence[Entry]) -> bool:
-    return any(
+    return not store.list(FORKING) and any(
         entry.name in (RESULT_FILE, PARAMS_FILE) or CHECKPOINT_PATH.match(entry.path)
         for listing in _children(store, entries).values()
         for entry in listing

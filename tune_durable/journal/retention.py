@@ -33,28 +33,31 @@ def expendable(
             f"To keep the best trials, give a number of at least 1 and a mode of 'min' or 'max' "
             f"(got {keep_best!r} and {mode!r})."
         )
+    contenders = ranked(trials, metric, mode)
+    judged = {trial.id for trial in contenders}
+    stays: set[str | None] = set(needed)
+    for trial in trials:
+        if trial.id not in judged:
+            stays.update([trial.latest_checkpoint, *(each.path for each in trial.checkpoints)])
+    for trial in contenders[:keep_best]:
+        stays.update(_best_and_latest(trial, metric, mode))
+    return [
+        each
+        for trial in contenders
+        for each in trial.checkpoints
+        if each.path not in stays and _has(each.metrics, metric) and _is_tunes(each, trial)
+    ]
+
+
+def ranked(trials: Iterable[TrialRecord], metric: str, mode: str) -> list[TrialRecord]:
+    """The finished trials, best first. One that lacks the metric is not proven worse than any."""
 
     def place(trial: TrialRecord) -> tuple[bool, float, int]:
         value = metric_value(trial.last_result, metric)
         return value is None, (value or 0) * (-1 if mode == "max" else 1), trial.order
 
-    # A trial whose last result lacks the metric is not proven worse than any other.
-    ranked = sorted(
-        (t for t in trials if t.status == "TERMINATED" and _has(t.last_result, metric)), key=place
-    )
-    judged = {trial.id for trial in ranked}
-    stays: set[str | None] = set(needed)
-    for trial in trials:
-        if trial.id not in judged:
-            stays.update([trial.latest_checkpoint, *(each.path for each in trial.checkpoints)])
-    for trial in ranked[:keep_best]:
-        stays.update(_best_and_latest(trial, metric, mode))
-    return [
-        each
-        for trial in ranked
-        for each in trial.checkpoints
-        if each.path not in stays and _has(each.metrics, metric) and _is_tunes(each, trial)
-    ]
+    finished = (t for t in trials if t.status == "TERMINATED" and _has(t.last_result, metric))
+    return sorted(finished, key=place)
 
 
 def _best_and_latest(trial: TrialRecord, metric: str, mode: str) -> Iterable[str | None]:

@@ -73,7 +73,7 @@ SEAMS = {
     },
     "ray.tune.search.basic_variant": {"": "_VariantIterator"},
     "ray.tune.search.variant_generator": {"": "_count_spec_samples"},
-    "ray.tune.experiment.config_parser": {"": "_make_parser"},
+    "ray.tune.experiment.config_parser": {"": "_make_parser _create_trial_from_spec"},
     "ray.experimental.internal_kv": {"": "_internal_kv_put _internal_kv_get _internal_kv_del"},
     "ray.tune.utils.util": {"": "SafeFallbackEncoder"},
     "ray.air.execution._internal.actor_manager": {"": "random"},
@@ -201,6 +201,7 @@ FutureTrainingResult = _load("ray.train._internal.session", "_FutureTrainingResu
 VariantIterator = _load("ray.tune.search.basic_variant", "_VariantIterator")
 count_samples = _load("ray.tune.search.variant_generator", "_count_spec_samples")
 make_trial_parser = _load("ray.tune.experiment.config_parser", "_make_parser")
+create_trial = _load("ray.tune.experiment.config_parser", "_create_trial_from_spec")
 RefResolver, FunctionResolver = _placeholder._RefResolver, _placeholder._FunctionResolver
 resolve_placeholders = _placeholder.resolve_placeholders
 UNRESOLVED_CONFIG = "_Trial__unresolved_config"

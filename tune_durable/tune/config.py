@@ -16,6 +16,7 @@ from tune_durable.journal.lease import LONGEST_TIMEOUT
 from tune_durable.transfer.local_checkpoints import LocalCheckpoints
 from tune_durable.transfer.mirror import Mirror
 from tune_durable.tune import compat
+from tune_durable.tune.rules.fork import Fork
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ class Config(compat.SyncConfig):
     mirrors: Iterable[Mirror] = ()
     local_checkpoints: LocalCheckpoints | None = None
     background_uploads: bool = False
+    keep_best: int | None = None
+    fork: Fork | None = None
 
     def __init__(
         self,
@@ -55,6 +58,8 @@ class Config(compat.SyncConfig):
         mirrors: Iterable[Mirror] | Mirror = (),
         local_checkpoints: LocalCheckpoints | None = None,
         background_uploads: bool = False,
+        keep_best: int | None = None,
+        fork: Fork | None = None,
         **unknown: Any,
     ) -> None:
         for name, value in unknown.items():
@@ -81,6 +86,10 @@ class Config(compat.SyncConfig):
             local_checkpoints = LocalCheckpoints(local_checkpoints)
         self.local_checkpoints = local_checkpoints
         self.background_uploads = options.flag("background_uploads", background_uploads)
+        self.keep_best = None if keep_best is None else options.count("keep_best", keep_best)
+        if not isinstance(fork, Fork | None):
+            raise OptionError("fork must be Fork(path, best=N) or Fork(path, trials=[ids]).")
+        self.fork = fork
         #: On a config that was loaded with an experiment: the mirrors that could not be stored.
         self._lost_mirrors: list[str] | None = None
         self._made()
@@ -118,6 +127,7 @@ def to_stored(config: Config) -> dict[str, Any]:
     stored["mirrors"] = [(_lasting(os.fspath(each.target)), each.timeout) for each in safe]
     lost = [mirror.label for mirror in config.mirrors if mirror not in safe]
     stored["background_uploads"] = config.background_uploads
+    stored["keep_best"] = config.keep_best
     stored["lost_mirrors"] = [*lost, *(config._lost_mirrors or [])]
     stored["local_checkpoints"] = config.local_checkpoints and vars(config.local_checkpoints)
     return stored

@@ -8,8 +8,8 @@ from typing import Any
 from tune_durable.errors import LeaseLostError, StorageFullError, TuneDurableError
 from tune_durable.journal.names import ROOT
 from tune_durable.tune import compat, config
-from tune_durable.tune.driver.background import Background
 from tune_durable.tune.driver.followers import goal_of
+from tune_durable.tune.driver.forking import Forking
 from tune_durable.tune.driver.manager import DurableExperimentStateManager
 from tune_durable.tune.driver.rewinding import Rewinder
 from tune_durable.tune.driver.signals import Signals
@@ -49,7 +49,7 @@ def _durable_class(plain: Any) -> Any:
     )
 
 
-class DurableController(Background):
+class DurableController(Forking):
     _callbacks: Any
     _stopper: Any
 

@@ -26,12 +26,13 @@ from tune_durable.tune.driver import beginning
 from tune_durable.tune.driver.followers import Goal, local_goal, make_followers
 from tune_durable.tune.driver.pace import Pace
 from tune_durable.tune.pickling import Binding
-from tune_durable.tune.resume import continuing
+from tune_durable.tune.resume import continuing, fork
 from tune_durable.tune.resume.launch import Launch, Origin
 from tune_durable.tune.resume.opening import Opening
 from tune_durable.tune.resume.resumption import Resumed
 from tune_durable.tune.state.capture import Capture, Loop
 from tune_durable.tune.state.parts import Search
+from tune_durable.tune.state.retention import Retention, of_earlier_runs
 from tune_durable.tune.state.tuner import TUNER, TunerState
 
 _RELEASE_SECONDS = 10.0
@@ -59,10 +60,13 @@ class Opened:
         followers = make_followers(
             storage.config, binding.location, goal, scratch, meters["mirror"]
         )
+        retention = Retention.asked_for(storage.config.keep_best, *goal)
+        source = fork.prepare(opening, launch, search, binding)
         hold = session.Claimed(store, scratch, storage.config.lease_timeout, meters)
         try:
             if not opening.is_current(store):
                 opening = Opening.read(store, binding, launch)
+                source = fork.prepare(opening, launch, search, binding)
             opening.warn_of_earlier_run(store)
             storage.driver = hold.lease.driver
             capture = Capture(search, binding, opening.moment, scratch, meters)
@@ -70,11 +74,18 @@ class Opened:
             storage.on_change = capture.book.mark_dirty
             origin = opening.origin_for(launch, search, storage._timestamp)
             resumed = continuing.load(opening, launch, origin, store, capture, scratch)
+            if retention and resumed:
+                spared = of_earlier_runs(store, opening.run, origin.taken_names, resumed.trials)
+                retention = replace(retention, spared=spared)
+            if source:
+                resumed = fork.begin(source, launch, opening.run, store, capture)
         except BaseException:
             release(hold)
             raise
         name = layout.new_session(opening.entries, hold.lease.driver.epoch, time.time())
-        return Claimed(launch, opening, origin, goal, followers, hold, capture, resumed, name)
+        return Claimed(
+            launch, opening, origin, goal, followers, hold, capture, resumed, name, retention
+        )
 
 
 @dataclass(frozen=True)
@@ -89,6 +100,7 @@ class Claimed:
     resumed: Resumed | None
     #: What this driver's state files are named after.
     session_name: str
+    retention: Retention | None
 
     def start(self, loop: Loop, pace: Pace) -> "Running":
         """Stores the first snapshot. Tune fills the searcher only after building its controller."""
@@ -113,10 +125,22 @@ class Claimed:
         threads = self.hold.run(opening.run, opening.moment, pace.view_period, self.followers)
         threads.submit(first)
         threads.flush_journal(time.monotonic() + storage.config.sync_timeout)
+        if history.FORK in threads.writer.moment.records:
+            self.hold.store.delete_folder(layout.FORKING)
         parallel_map(lambda path: self.hold.store.put(path, files[path]), files)
         if opening.moment:
             abort_abandoned(self.hold.store)
-        return Running(self.hold, threads, capture, pace, record, driver, tuner, self.session_name)
+        return Running(
+            self.hold,
+            threads,
+            capture,
+            pace,
+            record,
+            driver,
+            tuner,
+            self.session_name,
+            self.retention,
+        )
 
     def _has_nothing_to_store(self, loop: Loop) -> bool:
         """A controller that is driven by hand may yet be given trials."""
@@ -136,6 +160,7 @@ class Running:
     driver: history.DriverRecord
     tuner: TunerState | None
     session_name: str
+    retention: Retention | None = None
 
     def commit(self, loop: Loop, with_view: bool, last: bool = False) -> None:
         """Hands a capture to the threads, and does not wait for storage."""

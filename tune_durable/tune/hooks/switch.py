@@ -111,6 +111,8 @@ class DurableSyncConfig(config.Config):
         mirrors: Further places that follow the experiment.
         local_checkpoints: Checkpoints to keep on the driver's machine.
         background_uploads: Whether `report` returns once a checkpoint is copied aside.
+        keep_best: Of the finished trials, only this many keep their best and latest checkpoint.
+        fork: The trials of another experiment that this one starts from.
     """
 
     def _made(self) -> None:

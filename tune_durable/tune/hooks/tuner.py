@@ -83,6 +83,8 @@ class StorageForTuner:
 
 def _reserve(tuner: Any, location: Location, settings: Any) -> None:
     """As in Ray, `can_restore` is true from now on. An existing experiment is left untouched."""
+    if settings.fork:  # Its source is not stored, so there is nothing to restore before `fit`.
+        return
     store = location.open()
     if not (entries := store.list()):
         store.check_root()

@@ -135,7 +135,7 @@ def _take_stock(
     ended = tracked.trial.status == Trial.TERMINATED
     iterations = [] if ended else [json.loads(row).get(TRAINING_ITERATION, 0) for row in rows]
     for result in manager._checkpoint_results:
-        mark = everything if ended else _mark_at(result.metrics, iterations, files)
+        mark = everything if ended else mark_at(result.metrics, iterations, files)
         tracked.fresh[result] = mark
     latest = progress.anchor = manager._latest_checkpoint_result
     if latest:
@@ -143,14 +143,15 @@ def _take_stock(
             f"{tracked.trial.relative_logdir}/"
         )
         progress.mark = (
-            everything if borrowed or ended else _mark_at(latest.metrics, iterations, files)
+            everything if borrowed or ended else mark_at(latest.metrics, iterations, files)
         )
     # The scheduler starts blank, and needs every step from here on.
     progress.deliver_all_again()
     capture.book.index_checkpoints(tracked)
 
 
-def _mark_at(metrics: Mapping[str, Any], iterations: list[Any], files: Mapping[str, bytes]) -> Mark:
+def mark_at(metrics: Mapping[str, Any], iterations: list[Any], files: Mapping[str, bytes]) -> Mark:
+    """Where the logs stood at a checkpoint with these metrics."""
     iteration = metrics.get(TRAINING_ITERATION, 0)
     count = max((n for n, seen in enumerate(iterations, start=1) if seen <= iteration), default=0)
     own = {name: data for name, data in files.items() if is_log(name)}

@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from tune_durable.errors import OptionError, StorageError
+from tune_durable.errors import OptionError, ResumeError, StorageError
+from tune_durable.experiment import Experiment
 from tune_durable.journal import layout
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.names import ROOT
+from tune_durable.storage.base import Store
 from tune_durable.storage.location import Location, locate
 from tune_durable.storage.retry import RetryingStore
 
@@ -42,6 +44,18 @@ def looks_durable(place: Any, filesystem: Any) -> bool:
     except (OptionError, StorageError) as error:
         logger.debug("Leaving this place to Ray: %s", error)
         return False
+
+
+def journaled(store: Store) -> Experiment:
+    """For work that relies on the journal being the experiment's last word."""
+    if (experiment := Experiment(store)).is_plain:
+        raise layout.no_experiment(store)
+    if plain_state := layout.newer_plain_state(store.list(), experiment.moment):
+        raise ResumeError(
+            f"Plain Ray has continued {store.label} ({plain_state}), so its journal is out of "
+            "date. First resume it after tune_durable.install(), which adopts it."
+        )
+    return experiment
 
 
 def find_journal(place: Any, filesystem: Any, must_open: bool) -> Found | None:

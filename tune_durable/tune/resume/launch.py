@@ -78,6 +78,8 @@ class Launch:
         for searcher in search.searcher, *searchers_inside(search.searcher):
             found |= settings.of_object("searcher", searcher)
         found.pop("the searcher's searcher", None)
+        if fork := getattr(getattr(spec["storage"], "config", None), "fork", None):
+            found["the fork's trials"] = fork.choice
         found |= settings.of_object("scheduler", search.scheduler)
         return found | settings.of_object("stopper", search.stopper)
 

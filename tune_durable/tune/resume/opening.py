@@ -63,6 +63,10 @@ class Opening:
         return opening
 
     @property
+    def continues(self) -> bool:
+        return bool(self.moment or self.plain_state)
+
+    @property
     def run(self) -> int:
         if self.moment:
             return self.moment.head.run
@@ -106,11 +110,7 @@ class Opening:
         return list_objects(store) == self.objects
 
     def warn_of_earlier_run(self, store: Store) -> None:
-        if (
-            self.moment
-            or self.plain_state
-            or not (self.objects or layout.state_files(self.entries))
-        ):
+        if self.continues or not (self.objects or layout.state_files(self.entries)):
             return
         earlier = (
             f"`tune-durable export EXP DEST --run {self.run - 1}` copies it to where it resumes"

@@ -1,0 +1,74 @@
+"""Shows what `prune` would delete, asks, and says what it did."""
+
+import sys
+from collections import defaultdict
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from tune_durable.cli import output, progress, table
+from tune_durable.figures import format_bytes
+
+if TYPE_CHECKING:
+    from tune_durable.tune.resume.prune import Plan
+
+_MOST_ROWS = 20
+_WIDEST_FOLDER = 48
+
+
+class Dialogue(ExitStack):
+    def __init__(self, yes: bool, as_json: bool) -> None:
+        super().__init__()
+        self._yes, self._as_json = yes, as_json
+
+    def confirm(self, plan: "Plan") -> bool:
+        has_any = bool(plan.checkpoints or plan.leftovers)
+        if not self._as_json:
+            _show_plan(plan)
+        may_ask = has_any and not self._as_json and sys.stdin.isatty() and sys.stdout.isatty()
+        if is_confirmed := self._yes or (may_ask and _agrees()):
+            self.enter_context(progress.waiting("Deleting"))
+        return is_confirmed
+
+    def conclude(self, plan: "Plan") -> None:
+        self.close()
+        if self._as_json:
+            output.show_json({**vars(plan), "bytes": plan.bytes})
+        elif not (plan.checkpoints or plan.leftovers):
+            output.show(output.line("There is nothing to delete."))
+        elif plan.done:
+            output.show(output.line(f"Deleted them, which freed {format_bytes(plan.bytes)}."))
+        else:
+            output.show(output.line("Nothing was deleted. To delete them, add --yes."))
+
+
+def _agrees() -> bool:
+    try:
+        return input("Delete them for good? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False
+
+
+def _show_plan(plan: "Plan") -> None:
+    more = len(plan.kept_trials) - _MOST_ROWS
+    kept = ", ".join(plan.kept_trials[:_MOST_ROWS]) + (f" and {more} more" if more > 0 else "")
+    output.show_wrapped(
+        f"Best finished trials by {plan.metric} ({plan.mode}): {kept or 'none yet'}", table.width()
+    )
+    by_trial: dict[str, list[int]] = defaultdict(list)
+    for path, size in (plan.checkpoints | plan.leftovers).items():
+        by_trial[path.partition("/")[0]].append(size)
+    if not by_trial:
+        return
+    rows = sorted(by_trial.items(), key=lambda row: -sum(row[1]))[:_MOST_ROWS]
+    table.show(
+        [
+            table.Column("trial folder", [folder for folder, _ in rows], _WIDEST_FOLDER),
+            table.Column("checkpoints", [len(sizes) for _, sizes in rows]),
+            table.Column("size", [format_bytes(sum(sizes)) for _, sizes in rows]),
+        ]
+    )
+    if rest := len(by_trial) - len(rows):
+        output.show(output.line(f"... and {output.count(rest, 'more trial')}; --json lists all."))
+    counts = (len(plan.checkpoints), "checkpoint"), (len(plan.leftovers), "leftover")
+    what = " and ".join(output.count(*each) for each in counts if each[0])
+    output.show(output.line(f"To delete: {what}, {format_bytes(plan.bytes)}."))

@@ -1,0 +1,103 @@
+"""Takes from finished trials the checkpoints that `journal.retention` finds expendable.
+
+They are only released. `References` has one deleted after a commit says that nothing refers to it:
+no trial that has borrowed it, no scheduler, and no local copy of the best.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from tune_durable.errors import OptionError
+from tune_durable.journal import records, retention
+from tune_durable.journal.reader import list_runs, read_moment
+from tune_durable.storage.base import Store
+from tune_durable.tune.rules.references import References
+from tune_durable.tune.state.tracked import Tracked
+from tune_durable.tune.state.trials import TrialBook
+
+
+@dataclass(frozen=True)
+class Retention:
+    keep_best: int
+    metric: str
+    mode: str
+    #: Checkpoints that stay, whoever wins.
+    spared: Collection[str] = ()
+
+    @classmethod
+    def asked_for(
+        cls, keep_best: int | None, metric: str | None, mode: str | None
+    ) -> "Retention | None":
+        if keep_best and not (metric and mode):
+            raise OptionError(
+                "keep_best ranks trials by the experiment's metric, and it has none. Set "
+                'TuneConfig(metric=..., mode="min" or "max"), or the same in tune.run.'
+            )
+        return cls(keep_best, str(metric), str(mode)) if keep_best else None
+
+    def apply(
+        self, finished: Sequence[Tracked], book: TrialBook, references: References
+    ) -> list[Tracked]:
+        """Returns the winners, best first. The trials that change are marked dirty."""
+        for tracked in finished:
+            book.index_checkpoints(tracked)
+        trials = list(map(_as_record, finished))
+        ranked = [book.tracked[t.id] for t in retention.ranked(trials, self.metric, self.mode)]
+        found = retention.expendable(trials, self.metric, self.mode, self.keep_best, self.spared)
+        going = {each.path for each in found}
+        for place, tracked in enumerate(ranked):
+            own = {kept.path for kept in tracked.kept.values()}
+            gone = own & going
+            if place >= self.keep_best and tracked.latest_path not in {None, *own}:
+                gone.add(str(tracked.latest_path))  # It is borrowed, and its owner's to release.
+            if gone:
+                _take_away(tracked, gone)
+                book.index_checkpoints(tracked)
+                book.mark_dirty(tracked.trial)
+                tracked.trial.run_metadata.invalidate_cache()
+        for path in going:
+            references.release(path)
+        return ranked[: self.keep_best]
+
+
+def of_earlier_runs(
+    store: Store, run: int, taken_names: Collection[str], trials: Iterable[Tracked]
+) -> set[str]:
+    """The checkpoints that `run` may share with them, having adopted their trials' folders."""
+    if {each.trial.relative_logdir for each in trials}.isdisjoint(taken_names):
+        return set()
+    moments = (read_moment(store, n, before_damage=True) for n in list_runs(store) if n < run)
+    return {
+        path
+        for moment in filter(None, moments)
+        for path in records.referenced_checkpoints(moment, records.read_trials(moment))
+    }
+
+
+def _as_record(tracked: Tracked) -> records.TrialRecord:
+    trial = tracked.trial
+    own = records.distinct(
+        records.CheckpointRecord(trial.trial_id, kept.path, result.metrics)
+        for result, kept in tracked.kept.items()
+        if kept.path
+    )
+    is_own = any(each.path == tracked.latest_path for each in own)
+    return records.TrialRecord(
+        trial.trial_id,
+        tracked.order,
+        trial.status,
+        trial.relative_logdir,
+        trial.config,
+        trial.run_metadata.last_result,
+        tracked.latest_path if is_own else None,
+        own,
+    )
+
+
+def _take_away(tracked: Tracked, paths: Collection[str | None]) -> None:
+    if tracked.latest_path in paths:
+        tracked.fall_back(lambda path: path not in paths, or_to_start=True)
+    manager = tracked.manager
+    manager._checkpoint_results = [
+        result for result in manager._checkpoint_results if tracked.kept[result].path not in paths
+    ]
