@@ -66,7 +66,7 @@ def test_a_resume_completes_a_final_flush_that_was_killed(drive, tmp_path, stage
     assert second.steps == []
     checks.assert_each_step_once(experiment, trials=2, steps=4)
     assert [len(checks.checkpoints_of(each)) for each in checks.trial_folders(experiment)] == [1, 1]
-    assert b"tune_durable" not in (experiment / "tuner.pkl").read_bytes()
+    checks.assert_is_finished_tuner((experiment / "tuner.pkl").read_bytes())
 
 
 @pytest.mark.parametrize("form", ["pyarrow", "s3fs", "uri"])
@@ -102,7 +102,7 @@ def test_a_folder_moves_to_a_bucket_and_the_finished_view_holds_no_key(drive, bu
     files = bucket.contents("new name é/")
     assert len(files) == len(bucket.contents())
     checks.assert_no_credentials(files)
-    assert b"tune_durable" not in files["tuner.pkl"]
+    checks.assert_is_finished_tuner(files["tuner.pkl"])
     checks.assert_each_step_once(checks.write_files(files, tmp_path / "end"), trials=4, steps=6)
 
 

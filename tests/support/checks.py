@@ -1,5 +1,7 @@
 """What must hold of a stored experiment, checked from its files alone."""
 
+import pickle
+import pickletools
 import base64
 import csv
 import json
@@ -80,6 +82,14 @@ def files_holding(files, text):
     is_journal = re.compile(r".*\.(commit|snapshot|segment)").fullmatch
     unpacked = {name: unseal(data) if is_journal(name) else data for name, data in files.items()}
     return [name for name, data in unpacked.items() if any(form in data for form in forms)]
+
+
+def assert_is_finished_tuner(data):
+    """Plain Ray's file, inside a call that needs the package only where it is installed."""
+    *_, plain = (value for _, value, _ in pickletools.genops(data) if isinstance(value, bytes))
+    assert b"load_finished_tuner" in data
+    assert b"tune_durable" not in plain
+    assert "_run_config" in pickle.loads(plain)
 
 
 def assert_no_credentials(files):

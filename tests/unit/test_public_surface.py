@@ -4,6 +4,7 @@ Additions pass. Add them here when they are released, and never take an entry ou
 names are used, so that private modules are free to move.
 """
 
+from tests.support import searches
 import importlib
 import inspect
 import io
@@ -279,7 +280,7 @@ def test_options_can_be_read_back(tmp_path):
     ):
         made = getattr(tune_durable, name)(**given)
         assert {option: getattr(made, option) for option in given} == given
-    assert isinstance(made, tune.SyncConfig)
+    assert isinstance(made, searches.api.SyncConfig)
 
 
 def test_an_opened_experiment_gives_the_same_kinds_of_things(tmp_path):

@@ -54,6 +54,15 @@ def test_a_step_that_begins_anew_each_epoch_counts_together_with_it():
     assert (restart.kept, withheld(restart, rows[7:])) == (7, [True, True])
 
 
+def test_the_first_step_of_the_second_epoch_repeats_none_of_the_first():
+    rows = [{"epoch": 0, "step": step} for step in range(3)]
+    assert after(rows, {"epoch": 1, "step": 0}) == Restart(Evidence.COUNTER, kept=3)
+
+
+def test_a_result_that_follows_the_counted_steps_keeps_them():
+    assert after(epochs(1, 2, 3), {"test_loss": 1}) == Restart(Evidence.COUNTER, kept=3)
+
+
 def test_an_epoch_with_several_rows_shows_the_place_and_proves_no_repeat():
     assert after(epochs(0, 0, 1, 1, 2), {"epoch": 1}) == Restart(Evidence.COUNTER, kept=2)
 

@@ -165,7 +165,8 @@ class _Check:
             report.advice.append(why + _REBUILD)
         if leftovers:
             report.advice.append(
-                "A leftover may be an upload in flight. Once nothing is writing, it can be deleted."
+                "A leftover may be an upload in flight, a checkpoint that a trainable saved by "
+                "itself, or one that failed its check. Look at it before you delete it."
             )
         self._note_unfinished_uploads()
 

@@ -65,6 +65,8 @@ def decide(history: History, first: Row) -> Restart:
         return Restart(Evidence.FIRST_ROW, 0, [{}] * history.delivered)
     if history.under_ray_train:
         return Restart(Evidence.RAY_TRAIN, len(rows))
+    if rows and any(name in rows[0] and name not in first for name in COUNTERS[:-1]):
+        return Restart(Evidence.COUNTER, len(rows))  # It has left its counted steps behind.
     return Restart(Evidence.NOTHING, 0)
 
 
@@ -106,9 +108,9 @@ def _best_counter(rows: Sequence[Row], first: Row) -> Counter | None:
 
 def _counters_of(result: Row) -> Iterator[Counter]:
     names = tuple(name for name in COUNTERS if _position(result, (name,)))
-    yield from ((name,) for name in names)
     if names:
-        yield names  # A step that begins anew with each epoch counts only together with it.
+        yield names  # A step may begin anew with each epoch, so all must agree where they can.
+    yield from ((name,) for name in names)
 
 
 def _position(row: Row, counter: Counter) -> tuple[float, ...]:
@@ -135,10 +137,11 @@ def _proof(row: Row, counter: Counter) -> Row:
 
 
 def _steps_ahead(rows: Sequence[Row], counter: Counter, first: Row) -> int | None:
-    """How many steps `first` lies past the last row, if the counter's stride is always the same."""
-    values = [position[0] for position in _positions(rows, counter)]
-    strides = {later - earlier for earlier, later in itertools.pairwise(values)}
-    if len(counter) > 1 or len(values) < len(rows) or len(strides) != 1 or 0 in strides:
-        return None
-    steps, rest = divmod(first[counter[0]] - values[-1], strides.pop())
-    return None if rest else int(steps)
+    """How many steps `first` lies past the last row, by a count whose stride is always the same."""
+    for name in counter:
+        values = [position[0] for position in _positions(rows, (name,))]
+        strides = {later - earlier for earlier, later in itertools.pairwise(values)}
+        if len(values) == len(rows) and len(strides) == 1 and min(strides) > 0:
+            steps, rest = divmod(first[name] - values[-1], strides.pop())
+            return None if rest else int(steps)
+    return None

@@ -115,7 +115,6 @@ def with_value(config: Any, path: KeyPath, value: Any) -> Any:
     if isinstance(config, dict) and key in config:
         return {**config, key: with_value(config[key], rest, value)}
     if isinstance(config, list | tuple) and isinstance(key, int) and key < len(config):
-        return type(config)(
-            [*config[:key], with_value(config[key], rest, value), *config[key + 1 :]]
-        )
+        build = getattr(config, "_make", type(config))  # A named tuple has its own way.
+        return build([*config[:key], with_value(config[key], rest, value), *config[key + 1 :]])
     return config

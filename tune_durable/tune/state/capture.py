@@ -106,7 +106,7 @@ class Capture:
             self.parts.capture(self.book.next_order, into=batch.change.records)
             reused = self._reused_before + self._upload_meter.read().saved_bytes
             backlog = replace(self.backlog, reused_bytes=reused)
-            if backlog != (self._stored_backlog or history.Uploads()):
+            if backlog != self._stored_backlog and (reused or self.binding.storage.background):
                 self.note(backlog)
                 self._stored_backlog = backlog
             held = () if finished else self.parts.scheduler_checkpoints
