@@ -5,13 +5,14 @@ import pytest
 import ray
 
 import tune_durable
-from tests.support.drivers import Driver, kill_family, ray_cluster
+from tests.support.drivers import Driver, kill_family
+from tests.support.warm_cluster import warm_cluster
 
 
 @pytest.fixture(scope="session")
 def cluster():
-    with ray_cluster() as address:
-        yield address
+    with warm_cluster(cpus=2) as (_, environment, _):
+        yield environment["RAY_ADDRESS"]
 
 
 @pytest.fixture

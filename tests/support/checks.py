@@ -1,10 +1,10 @@
 """What must hold of a stored experiment, checked from its files alone."""
 
-import pickle
-import pickletools
 import base64
 import csv
 import json
+import pickle
+import pickletools
 import re
 from pathlib import Path
 

@@ -4,7 +4,6 @@ Additions pass. Add them here when they are released, and never take an entry ou
 names are used, so that private modules are free to move.
 """
 
-from tests.support import searches
 import importlib
 import inspect
 import io
@@ -19,9 +18,9 @@ from pathlib import Path
 import pandas
 import pyarrow
 import pytest
-from ray import tune
 
 import tune_durable
+from tests.support import searches
 from tune_durable.cli.app import run
 
 STORED = Path(__file__).parents[1] / "formats/1"
