@@ -17,6 +17,7 @@ from tests.support.s3 import Server
 from tests.support.searches import api
 from tune_durable import DurableSyncConfig
 from tune_durable.cli.app import run as command_line
+from tune_durable.commands.status import read_status
 from tune_durable.storage.location import locate
 from tune_durable.tune.resume.export import export_experiment
 
@@ -172,6 +173,7 @@ def test_a_damaged_checkpoint_is_neither_loaded_nor_deleted(here, bucket, tmp_pa
     if way != "export":
         opened = tune_durable.open_experiment(experiment)
         assert opened.story(opened.trials[0].id).restarts[-1].reason == "damage"
+        assert [notice for notice in read_status(opened).notices if latest in notice]
         [trial] = tune.ExperimentAnalysis(str(experiment)).trials
         assert trial.metric_analysis["step"]["avg"] == pytest.approx(4.5)
 

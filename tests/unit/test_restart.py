@@ -6,7 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tune_durable.tune.rules.restart import Evidence, History, Restart, decide, repeats_after
+from tune_durable.tune.rules.restart import (
+    Evidence,
+    History,
+    Restart,
+    decide,
+    iteration_offset,
+    repeats_after,
+)
 
 
 def epochs(*numbers, name="epoch"):
@@ -75,7 +82,20 @@ def test_a_value_that_did_not_rise_is_no_counter(values):
 def test_a_first_row_that_comes_again_shows_a_fresh_start():
     rows = [{"loss": math.nan, "added": 1}, {"loss": 2, "added": 1}]
     restart = after(rows, {"loss": math.nan})
-    assert (restart.kept, withheld(restart, [{}] * 3)) == (0, [True, True, False])
+    assert (restart.kept, withheld(restart, [*rows, {"loss": 2}])) == (0, [True, True, False])
+
+
+def test_a_row_that_equals_the_first_by_chance_hides_no_later_result():
+    restart = after([{"score": n} for n in (5, 6, 7)], {"score": 5})
+    assert withheld(restart, [{"score": n} for n in (5, 7, 6)]) == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("counts", "reported", "offset"), [([1, 2, 3], 1, 5), ([1, 1, 2], 2, 0), ([1, 1], 1, 0)]
+)
+def test_only_tunes_own_count_is_carried_on(counts, reported, offset):
+    rows = [{"training_iteration": count} for count in counts]
+    assert iteration_offset(rows, missing=2, reported=reported, tunes_next=1) == offset
 
 
 def test_ray_train_goes_on_from_its_own_state():

@@ -155,5 +155,7 @@ def _notices(store: Store, experiment: Experiment, is_newest: bool) -> Iterator[
         # A live driver deletes a checkpoint only after a later commit.
         if behind and require_moment(store).head == experiment.moment.head:
             yield str(behind)
+    for path in sorted(experiment.moment.under(records.DAMAGED)):
+        yield f"The checkpoint {path} failed its check. It is kept, and was not loaded."
     if experiment.moment.dropped:
         yield "Part of the journal is damaged and was passed over. Run `tune-durable verify`."

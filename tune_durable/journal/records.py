@@ -27,6 +27,8 @@ TRIAL = "trial/"
 CHECKPOINT = "checkpoint/"
 #: A checkpoint that its trial has let go, and that something else still refers to.
 RELEASED = "released/"
+#: A checkpoint that failed its check. It is never loaded, and never deleted.
+DAMAGED = "damaged/"
 #: Opaque state for Tune. Only a resume or an export loads it.
 PICKLE = "pickle/"
 

@@ -64,8 +64,15 @@ class Rewinder:
         if decision.kept < len(rows):
             self._set_aside(tracked, rows[: decision.kept])
         if decision.kept > mark.steps:
-            following = rows[decision.kept - 1].get(TRAINING_ITERATION, 0) + 1 + decision.missing
-            progress.iteration_offset = max(following - result[TRAINING_ITERATION], 0)
+            at_checkpoint = (
+                tracked.latest.metrics.get(TRAINING_ITERATION, 0) if tracked.latest else 0
+            )
+            progress.iteration_offset = restart.iteration_offset(
+                rows[: decision.kept],
+                decision.missing,
+                result[TRAINING_ITERATION],
+                at_checkpoint + 1,
+            )
         progress.logged = decision.kept
         progress.expect(decision.repeats)
         if progress.repeats and progress.added_keys:

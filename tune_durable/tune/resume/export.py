@@ -25,7 +25,7 @@ from tune_durable.transfer.upload_marks import marks_among
 from tune_durable.tune import compat
 from tune_durable.tune.config import Config
 from tune_durable.tune.resume.resumption import fall_back_if_gone
-from tune_durable.tune.rules.references import DAMAGED, References
+from tune_durable.tune.rules.references import References
 from tune_durable.tune.state import loading, logs, parts
 from tune_durable.tune.state.state_file import StateFiles
 from tune_durable.tune.state.tracked import Tracked
@@ -199,7 +199,9 @@ def _copy_unjournaled(
     trials = records.read_trials(moment)
     folders = {trial.folder for trial in trials}
     ours = {mark.checkpoint for mark in marks_among(listing)}
-    ours.update(moment.under(GARBAGE), moment.under(records.RELEASED), moment.under(DAMAGED))
+    ours.update(
+        moment.under(GARBAGE), moment.under(records.RELEASED), moment.under(records.DAMAGED)
+    )
     ours |= records.referenced_checkpoints(moment, trials)
     journaled = {*map(namesakes.safe_path, moment.file_sizes), *deleted_files(moment)}
 

@@ -9,8 +9,6 @@ from tune_durable.journal.moment import GARBAGE, Moment
 from tune_durable.transfer.checkpoints import Manifest
 from tune_durable.transfer.upload_marks import UploadMark
 
-DAMAGED = "damaged/"
-
 
 def read_manifests(moment: Moment) -> dict[str, Manifest]:
     kept = records.read_checkpoints(moment).values()
@@ -51,7 +49,7 @@ class References:
         #: What each checkpoint holds, for as long as something may load it.
         self.manifests = read_manifests(base) if base else {}
         #: Those that failed their check. They are never deleted: someone may yet mend them.
-        self.damaged = set(base.under(DAMAGED)) if base else set()
+        self.damaged = set(base.under(records.DAMAGED)) if base else set()
         self._stored_damaged = set(self.damaged)
 
     def manifest(self, path: str) -> Manifest:
@@ -101,7 +99,9 @@ class References:
         for path in garbage - self.damaged:
             changed[GARBAGE + path] = b""
             self.manifests.pop(path, None)
-        changed.update({DAMAGED + path: b"" for path in self.damaged - self._stored_damaged})
+        changed.update(
+            {records.DAMAGED + path: b"" for path in self.damaged - self._stored_damaged}
+        )
         self._stored_damaged = set(self.damaged)
         changed.update({records.RELEASED + path: None for path in self._stored - self._released})
         for path in self._released - self._stored:  # Its own record goes, but it may be loaded yet.

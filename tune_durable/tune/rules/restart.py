@@ -17,6 +17,7 @@ Row = Mapping[str, Any]
 Counter = tuple[str, ...]
 
 COUNTERS = ("epoch", "step", "global_step", "training_iteration")
+_KEYS_COMPARED = 8
 
 
 class Evidence(enum.Enum):
@@ -62,7 +63,10 @@ def decide(history: History, first: Row) -> Restart:
     if start is not None:
         return Restart(Evidence.CHECKPOINT, start, [{}] * (history.delivered - start))
     if rows and first and _as_text(first) == _as_text({key: rows[0].get(key) for key in first}):
-        return Restart(Evidence.FIRST_ROW, 0, [{}] * history.delivered)
+        # One equal row may be chance, so each later result must equal its own.
+        keys = [key for key, value in first.items() if isinstance(value, int | float | str)]
+        proofs = [_proof(row, tuple(keys[:_KEYS_COMPARED])) for row in rows[: history.delivered]]
+        return Restart(Evidence.FIRST_ROW, 0, [*proofs, *history.repeats])
     if history.under_ray_train:
         return Restart(Evidence.RAY_TRAIN, len(rows))
     if rows and any(name in rows[0] and name not in first for name in COUNTERS[:-1]):
@@ -73,9 +77,17 @@ def decide(history: History, first: Row) -> Restart:
 def repeats_after(repeats: Sequence[Row], result: Row) -> list[Row] | None:
     """The repeats that are still to come after `result`, or None if it is no proven repeat."""
     for index, proof in enumerate(repeats):
-        if (proof or not index) and all(result.get(key) == proof[key] for key in proof):
+        may_skip_to_it = proof and proof.keys() <= set(COUNTERS)
+        if (may_skip_to_it or not index) and all(result.get(key) == proof[key] for key in proof):
             return list(repeats[index + 1 :])
     return None
+
+
+def iteration_offset(kept: Sequence[Row], missing: int, reported: Any, tunes_next: int) -> Any:
+    """What lets `training_iteration` go on from the kept rows, unless the trainable counts it."""
+    counts = _positions(kept, COUNTERS[-1:])
+    is_tunes = reported == tunes_next and _rises_at_each_step(counts[-2:])
+    return max(counts[-1][0] + 1 + missing - reported, 0) if counts and is_tunes else 0
 
 
 def _as_text(row: Row) -> str:
@@ -133,7 +145,9 @@ def _never_falls(positions: Sequence[tuple[float, ...]]) -> bool:
 
 
 def _proof(row: Row, counter: Counter) -> Row:
-    return {name: row[name] for name in counter if name in row}
+    return {
+        name: row[name] for name in counter if name in row and row[name] == row[name]
+    }  # No NaN.
 
 
 def _steps_ahead(rows: Sequence[Row], counter: Counter, first: Row) -> int | None:
