@@ -30,6 +30,7 @@ from tune_durable.commands.tables import writer_for
 from tune_durable.commands.verify import verify as verify_store
 from tune_durable.errors import DamagedJournalError, OptionError, TuneDurableError
 from tune_durable.experiment import Experiment
+from tune_durable.journal.joined import open_joined
 from tune_durable.report.data import Request
 from tune_durable.version import __version__
 
@@ -206,7 +207,7 @@ def _verify(
     endpoint_url: Endpoint = None,
 ) -> None:
     """Check the journal, the checkpoints and Tune's usual files."""
-    report = verify_store(folder_at(source, endpoint_url).open(), run, deep, progress.bar)
+    report = verify_store(open_joined(folder_at(source, endpoint_url)), run, deep, progress.bar)
     verify.show(report, as_json)
     raise typer.Exit(UNSOUND if report.damage else 0)
 
@@ -243,7 +244,7 @@ def _pull(
     choice = Choice(everything, trial, ranked, metric, mode.value if mode else None)
     location = folder_at(source, endpoint_url)
     folder = local_folder(destination, location)
-    pulled = pull(Experiment(location.open(), run, location), folder, choice, replace, progress.bar)
+    pulled = pull(Experiment(open_joined(location), run, location), folder, choice, replace, progress.bar)
     show_pulled(pulled, folder, everything)
 
 

@@ -9,6 +9,7 @@ import typer
 from tune_durable.cli import progress
 from tune_durable.errors import OptionError
 from tune_durable.experiment import Experiment
+from tune_durable.journal.joined import open_joined
 from tune_durable.storage.location import Location, locate
 
 
@@ -53,4 +54,4 @@ def folder_at(place: str, endpoint_url: str | None) -> Location:
 def opened(place: str, run: int | None, endpoint_url: str | None) -> Experiment:
     location = folder_at(place, endpoint_url)
     with progress.waiting("Reading the experiment"):
-        return Experiment(location.open(), run, location)
+        return Experiment(open_joined(location), run, location)

@@ -5,6 +5,7 @@ from pathlib import Path
 from tune_durable.cli import output, progress
 from tune_durable.errors import OptionError
 from tune_durable.experiment import Experiment
+from tune_durable.journal.joined import open_joined
 from tune_durable.report import page
 from tune_durable.report.data import Report, Request
 from tune_durable.report.live import Site
@@ -19,7 +20,7 @@ def write(location: Location, request: Request, file: str) -> None:
         raise OptionError(f"--output must be a local file that ends in .html, not {file!r}.")
     page.chart_library()  # Its absence is told before the slow part.
     with progress.waiting("Reading the experiment"):
-        reading = Report(Experiment(location.open(), request.run), request).read()
+        reading = Report(Experiment(open_joined(location), request.run), request).read()
         local_files.write_file(path, page.render(reading.since()))
     output.show(output.line(f"Wrote {output.count(len(reading.trials), 'trial')} to {path}"))
 

@@ -15,6 +15,7 @@ from tune_durable.experiment.story import Failure, Story, last_failure, tell
 from tune_durable.experiment.train import TrainRuns
 from tune_durable.figures import Diagnosis, PhaseFigures, diagnose
 from tune_durable.journal import history, layout, reader, records
+from tune_durable.journal.joined import open_joined
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.records import CheckpointRecord, TrialRecord
 from tune_durable.storage.base import Store
@@ -38,7 +39,7 @@ def open_experiment(
     `run` picks an earlier run under the same name; see `Experiment.runs`.
     """
     location = locate(path, storage_filesystem)
-    return Experiment(location.open(), run, location)
+    return Experiment(open_joined(location), run, location)
 
 
 class Experiment:

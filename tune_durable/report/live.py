@@ -14,6 +14,7 @@ from tune_durable.errors import DamagedJournalError, NoExperimentError, TuneDura
 from tune_durable.experiment import Experiment
 from tune_durable.experiment.rows import Row
 from tune_durable.journal import layout
+from tune_durable.journal.joined import open_joined
 from tune_durable.report.data import Reading, Report, Request
 from tune_durable.storage.location import Location
 
@@ -66,7 +67,7 @@ def _follow(location: Location, request: Request) -> Followed[Reading]:
         nonlocal report
         if report:
             return report.refresh()
-        report = Report(Experiment(location.open(), request.run), request)
+        report = Report(Experiment(open_joined(location), request.run), request)
         return report.read()
 
     return Followed(read, _EXPERIMENT_PERIOD)

@@ -86,10 +86,18 @@ class Binding:
 
     def relative(self, filesystem: Any, path: str) -> str | None:
         """The path of a checkpoint from the experiment's folder, if it lies in a trial's."""
-        root = f"{self.location.path}/"
-        same_store = filesystem.type_name == self.location.filesystem.type_name
-        inside = path[len(root) :] if same_store and path.startswith(root) else ""
-        return inside if "/" in inside else None
+        if filesystem.type_name != self.location.filesystem.type_name:
+            return None
+        inside = path.removeprefix(f"{self.location.path}/")
+        if inside == path:
+            _, _, inside = path.removeprefix(self.location.parent.path).lstrip("/").partition("/")
+        return inside if "/" in inside and self.locate(inside).path == path.rstrip("/") else None
+
+    def locate(self, path: str) -> Location:
+        """The reverse of `relative`."""
+        siblings = self.storage and self.storage.siblings
+        name = siblings and siblings.places.get(path.partition("/")[0])
+        return (self.location.parent / name if name else self.location) / path
 
     def path_of(self, result: Any) -> str | None:
         checkpoint = result and result.checkpoint
@@ -155,10 +163,12 @@ def bind(kind: str, *arguments: Any) -> Any:
     match kind, arguments:
         case "storage", (folder, index):
             return binding.storage.for_trial(folder and check_path(folder), index)
+        case "storage", (None, index, sibling):
+            return binding.storage.for_trial(None, index, sibling=sibling)
         case "filesystem", ():
             return binding.location.filesystem
         case "checkpoint", (checkpoint_class, path):
-            where = binding.location / check_checkpoint_path(path)
+            where = binding.locate(check_checkpoint_path(path))
             return checkpoint_class(path=where.path, filesystem=where.filesystem)
         case "trial", (trial_id,):
             return binding.trials[trial_id]
@@ -187,12 +197,13 @@ def reduce_for_storage(value: Any) -> Any:
         if for_view:
             return object.__new__, (compat.SyncConfig,), vars(config.plain_config(value))
         return bind, ("config", config.to_stored(value))
+    folder, index = value.trial_dir_name, value.current_checkpoint_index
+    # A trial's folder says where it lies. The searcher's contexts, for trials to come, have none.
+    sibling = None if folder else binding.storage.sibling_of(value)
     if not for_view:
-        return bind, ("storage", value.trial_dir_name, value.current_checkpoint_index)
-    plain_class, state = binding.storage.plain_form(_Keyless(binding.location.filesystem))
-    state.update(
-        trial_dir_name=value.trial_dir_name, current_checkpoint_index=value.current_checkpoint_index
-    )
+        return bind, ("storage", folder, index, *([sibling] if sibling else []))
+    here = binding.storage.for_trial(folder, index, sibling=sibling)
+    plain_class, state = here.plain_form(_Keyless(binding.location.filesystem))
     return object.__new__, (plain_class,), state
 
 

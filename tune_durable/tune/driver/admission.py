@@ -60,7 +60,10 @@ class Admission(compat.TuneController):
     def add_trial(self, trial: Any) -> None:
         # The searcher's own storage context may be plain Ray's, or from before a move.
         index = trial.storage.current_checkpoint_index if trial.storage else -1
-        trial.storage = self._storage.for_trial(trial.relative_logdir, index, like=trial.storage)
+        sibling = self._storage.sibling_of(trial.storage)
+        trial.storage = self._storage.for_trial(
+            trial.relative_logdir, index, like=trial.storage, sibling=sibling
+        )
         tracked = self._capture.book.add(trial)
         self._apply_moved_paths(trial)
         if self._loaded:
@@ -68,7 +71,8 @@ class Admission(compat.TuneController):
         super().add_trial(trial)
         tracked.progress.initial_resources = trial.placement_group_factory
         if not trial.relative_logdir:
-            trial.relative_logdir = trial.storage.trial_dir_name = self._free_folder_name(trial)
+            trial.relative_logdir = self._free_folder_name(trial)
+            trial.storage.take_folder(trial.relative_logdir)
         trial.init_local_path()
         self._capture.staging.add_trial(trial.relative_logdir)
         trial.storage.log_files = trial.log_to_file
@@ -80,10 +84,14 @@ class Admission(compat.TuneController):
         wanted, taken = trial._generate_dirname(), self._taken_names
         begun = self._loaded.begun_folders.pop(undated(wanted), None) if self._loaded else None
         trial.storage.has_run = begun is not None
+        places = self._storage.siblings.places
+        if begun and begun not in taken:
+            trial.storage.lie_in(places.get(begun))
+            return begun
         wanted = begun or wanted
         names = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
         staging = self._capture.staging
-        return next(name for name in names if name not in taken and not staging.has_trial(name))
+        return next(n for n in names if not (n in taken or n in places or staging.has_trial(n)))
 
     def _apply_moved_paths(self, trial: Any) -> None:
         for path, value in self._capture.agenda.moved_paths.items():

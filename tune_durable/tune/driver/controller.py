@@ -14,6 +14,7 @@ from tune_durable.tune.driver.manager import DurableExperimentStateManager
 from tune_durable.tune.driver.rewinding import Rewinder
 from tune_durable.tune.driver.signals import Signals
 from tune_durable.tune.driver.steps import PatientCallbacks
+from tune_durable.tune.resume import several
 from tune_durable.tune.resume.launch import Launch
 from tune_durable.tune.state.capture import Loop
 from tune_durable.tune.state.parts import Search
@@ -35,7 +36,11 @@ def _config_for(arguments: dict[str, Any]) -> config.Config | None:
 
 def class_for(controller_class: Any, arguments: dict[str, Any]) -> Any:
     """The class for a controller with these arguments, or None if it has not opted in."""
-    return _durable_class(controller_class) if _config_for(arguments) else None
+    settings = _config_for(arguments)
+    launch = Launch.find(arguments.get("storage"), arguments.get("resume_config"), None)
+    if several.leave_to_plain_ray(launch, settings):
+        return None
+    return _durable_class(controller_class) if settings else None
 
 
 @functools.cache

@@ -15,7 +15,9 @@ from pathlib import Path
 
 from tune_durable.figures import Meter
 from tune_durable.journal import history, layout, records
+from tune_durable.journal.joined import open_joined
 from tune_durable.journal.moment import Change
+from tune_durable.journal.siblings import Siblings
 from tune_durable.storage.retry import RetryingStore
 from tune_durable.threads import parallel_map
 from tune_durable.transfer import session, upload_marks
@@ -26,7 +28,7 @@ from tune_durable.tune.driver import beginning
 from tune_durable.tune.driver.followers import Goal, local_goal, make_followers
 from tune_durable.tune.driver.pace import Pace
 from tune_durable.tune.pickling import Binding
-from tune_durable.tune.resume import continuing, fork
+from tune_durable.tune.resume import continuing, fork, several
 from tune_durable.tune.resume.launch import Launch, Origin
 from tune_durable.tune.resume.opening import Opening
 from tune_durable.tune.resume.resumption import Resumed
@@ -47,7 +49,8 @@ class Opened:
 
     @classmethod
     def read(cls, launch: Launch, binding: Binding) -> "Opened":
-        store = binding.location.open()
+        binding.storage.siblings = Siblings(binding.location.name)
+        store = open_joined(binding.location, binding.storage.siblings)
         return cls(launch, binding, store, Opening.read(store, binding, launch))
 
     def claim(self, search: Search, goal: Goal, meters: Mapping[str, Meter]) -> "Claimed":
@@ -73,6 +76,7 @@ class Opened:
             capture.references.keep_best(*local_goal(followers))
             storage.on_change = capture.book.mark_dirty
             origin = opening.origin_for(launch, search, storage._timestamp)
+            origin.taken_names += several.join(store, storage, launch, opening)
             resumed = continuing.load(opening, launch, origin, store, capture, scratch)
             if retention and resumed:
                 spared = of_earlier_runs(store, opening.run, origin.taken_names, resumed.trials)

@@ -10,6 +10,7 @@ from ray.tune.experiment import Trial
 from tune_durable.journal import layout, reader, train_runs
 from tune_durable.threads import parallel_map
 from tune_durable.transfer.train_folders import TrainFolders
+from tune_durable.journal.siblings import Siblings
 from tune_durable.tune import config
 from tune_durable.tune.resume import finding
 from tune_durable.tune.state import loading
@@ -36,9 +37,10 @@ def initialize(
     if not read:
         original(analysis, place, storage_filesystem=storage_filesystem, trials=trials, **defaults)
         return
-    (location, _, moment), logs = read
+    (location, store, moment), logs = read
     if not trials:
         binding = binding_at(location)
+        binding.storage.siblings = Siblings.read(store, location.name)
         with loading.explained(moment, binding):
             trials = [tracked.trial for tracked in load_trials(moment, binding, stub=True)]
         for trial in trials:

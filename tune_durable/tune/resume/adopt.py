@@ -48,6 +48,8 @@ def adopt(
                 "it away to resume from the state before it; else use the Ray that wrote it."
             )
         ) from error
+    if capture.binding.storage.siblings.unmarked:  # Only the state told which folders to list.
+        inventory = Inventory(store.list("", recursive=True))
     folders = {trial.relative_logdir for trial in trials}
     paths = [path for path in inventory.file_sizes if _is_tunes_file(path, folders)]
     by_folder: dict[str, dict[str, bytes]] = {}
@@ -95,12 +97,14 @@ def _load_state(
 def _move_here(trial: Any, binding: Binding) -> None:
     """Ray's own move misses a checkpoint that is borrowed from another trial."""
     old, manager = trial.storage, trial.run_metadata.checkpoint_manager
+    folder = trial.relative_logdir and check_path(trial.relative_logdir)
+    sibling = binding.storage.sibling_of(old)
+    trial.storage = binding.storage.for_trial(None, old.current_checkpoint_index, sibling=sibling)
+    trial.storage.take_folder(folder)
     for result in {*manager._checkpoint_results, manager._latest_checkpoint_result} - {None}:
         if result.checkpoint and result.checkpoint.path.startswith(f"{old.experiment_fs_path}/"):
-            new = binding.location / result.checkpoint.path[len(old.experiment_fs_path) + 1 :]
+            new = binding.locate(result.checkpoint.path[len(old.experiment_fs_path) + 1 :])
             result.checkpoint = type(result.checkpoint)(path=new.path, filesystem=new.filesystem)
-    folder = trial.relative_logdir and check_path(trial.relative_logdir)
-    trial.storage = binding.storage.for_trial(folder, old.current_checkpoint_index)
     trial.init_local_path()
 
 

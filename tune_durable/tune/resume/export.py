@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from tune_durable.errors import DamagedCheckpointError, OptionError, StorageError
 from tune_durable.experiment import require_moment
 from tune_durable.journal import layout, records
+from tune_durable.journal.joined import open_joined
 from tune_durable.journal.lease import BEATS_PER_TIMEOUT, Lease
 from tune_durable.journal.moment import GARBAGE, Moment
 from tune_durable.journal.reader import VanishedError, read_files, read_moment
+from tune_durable.journal.siblings import Siblings
 from tune_durable.storage.base import Entry, Store
 from tune_durable.storage.location import Location
 from tune_durable.threads import Job, parallel_map
@@ -46,7 +48,7 @@ def export_experiment(
     before_damage: bool = False,
 ) -> str:
     """Exports to `destination`, or in place; returns a summary for people."""
-    store = source.open()
+    store = open_joined(source)
     if (
         destination
         and destination.open().label == store.label
@@ -70,6 +72,12 @@ def export_experiment(
         )
     if plain_state := layout.newer_plain_state(store.list(), moment):
         return f"Plain Ray has continued {store.label} ({plain_state}), so it needs no export."
+    elsewhere = Siblings.read(store, source.name).places
+    if any(trial.folder in elsewhere for trial in records.read_trials(moment)):
+        raise OptionError(
+            f"{store.label} ran together with other experiments, and plain Ray would not find "
+            "the checkpoints in their folders. Export it to a new folder, which gets all trials."
+        )
     timeout = Config().lease_timeout
     lease = Lease.acquire(store, timeout)
     problems: list[Exception] = []

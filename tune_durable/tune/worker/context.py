@@ -7,13 +7,16 @@ import os
 import secrets
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import takewhile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, SupportsIndex
 
 from tune_durable.errors import UnsafePathError
+from tune_durable.journal.joined import JoinedStore
 from tune_durable.journal.names import Driver
 from tune_durable.journal.records import checkpoint_index
+from tune_durable.journal.siblings import Siblings
 from tune_durable.storage import local_files
 from tune_durable.storage.location import Location, locate
 from tune_durable.storage.retry import RetryingStore
@@ -27,8 +30,8 @@ from tune_durable.tune.worker.travel import Arrival
 from tune_durable.tune.worker.uploads import Courier
 
 #: Of our attributes, those that a worker gets. `get_trial_dir()` lies in the driver's staging.
-_FOR_WORKERS = ("staging_suffix", "has_run", "log_files", "background")
-_OUR_FIELDS = ("config", "driver", "on_change", "courier", *_FOR_WORKERS)
+_FOR_WORKERS = ("staging_suffix", "has_run", "log_files", "background", "first_name")
+_OUR_FIELDS = ("config", "driver", "on_change", "courier", "siblings", *_FOR_WORKERS)
 
 #: The contexts of the trials that run in this process, in the order in which they came.
 _on_this_worker: "weakref.WeakKeyDictionary[DurableStorage, None]" = weakref.WeakKeyDictionary()
@@ -49,6 +52,9 @@ class DurableStorage(compat.StorageContext):
     #: Where in its working directory the trial's output goes, under `log_to_file`.
     log_files: tuple[str | None, ...] = ()
     background = False
+    siblings: Siblings | None = None
+    #: For a trial that lies in a sibling, the name of the experiment that holds the journal.
+    first_name: str | None = None
 
     @staticmethod
     def create(
@@ -82,12 +88,16 @@ class DurableStorage(compat.StorageContext):
 
     @property
     def location(self) -> Location:
-        return Location(self.storage_filesystem, self.experiment_fs_path)
+        """Of the folder that holds the journal."""
+        return Location(self.storage_filesystem, self._of_first().experiment_fs_path)
 
     @property
     def store(self) -> RetryingStore:
-        store: RetryingStore = self.syncer.store(self.experiment_fs_path)
-        return store
+        store: RetryingStore = self.syncer.store(self.location.path)
+        if not (self.first_name and self.siblings):
+            return store
+        own = self.syncer.store(self.experiment_fs_path).inner
+        return replace(store, inner=JoinedStore(store.inner, lambda _: own, self.siblings, False))
 
     @functools.cached_property
     def courier(self) -> Courier:
@@ -96,17 +106,52 @@ class DurableStorage(compat.StorageContext):
 
     @property
     def experiment_driver_staging_path(self) -> str:
-        return f"{super().experiment_driver_staging_path}{self.staging_suffix}"
+        plain = super(DurableStorage, self._of_first()).experiment_driver_staging_path
+        return f"{plain}{self.staging_suffix}"
+
+    def _of_first(self) -> "DurableStorage":
+        if not self.first_name:
+            return self
+        (first := copy.copy(self)).lie_in(None)
+        return first
+
+    def sibling_of(self, other: Any) -> str | None:
+        """The sibling that another context, of any kind, has been made for."""
+        name = other and PurePosixPath(other.experiment_dir_name).name
+        return name if self.siblings and name in self.siblings.names else None
+
+    def lie_in(self, sibling: str | None) -> None:
+        self.experiment_dir_name: str = self.first_name or self.experiment_dir_name
+        self.first_name = self.experiment_dir_name if sibling else None
+        if sibling:
+            self.experiment_dir_name = str(
+                PurePosixPath(self.experiment_dir_name).with_name(sibling)
+            )
+
+    def take_folder(self, folder: str | None) -> None:
+        self.trial_dir_name: Any = folder
+        if folder and self.first_name and self.siblings:
+            self.siblings.place(folder, PurePosixPath(self.experiment_dir_name).name)
 
     def for_trial(
-        self, folder: str | None, checkpoint_index: int, like: Any = None
+        self,
+        folder: str | None,
+        checkpoint_index: int,
+        like: Any = None,
+        sibling: str | None = None,
     ) -> "DurableStorage":
-        """`like` is the trial's own context, whose class may be a user's."""
+        """`like` is the trial's own context, whose class may be a user's.
+
+        `sibling` counts for a trial that has no folder yet.
+        """
         own = getattr(like, "plain_class", type(like))
         storage = _with_state(
             own if issubclass(own, self.plain_class) else self.plain_class, self.__dict__
         )
         storage.trial_dir_name, storage.current_checkpoint_index = folder, checkpoint_index
+        if siblings := self.siblings:
+            wanted = sibling if sibling in siblings.names else None
+            storage.lie_in(siblings.places.get(folder) if folder else wanted)
         return storage
 
     def plain_form(self, filesystem: Any) -> tuple[Any, dict[str, Any]]:
@@ -217,6 +262,9 @@ def rebuild(plain_class: Any, state: dict[str, Any], driver: tuple[int, str] | N
         storage.syncer._stores = _stores_by_driver.setdefault(storage.driver, {})
         storage.syncer.trial_dir = storage.trial_dir_name and storage.trial_fs_path
         _on_this_worker[storage] = None
+        if storage.first_name:  # Its first checkpoint may come before the driver's next commit.
+            storage.siblings = Siblings(storage.location.name)
+            storage.take_folder(storage.trial_dir_name)
         if storage.trial_dir_name and storage.storage_filesystem.type_name == "local":
             # Callbacks expect `trial.path` by the first result, long before the view makes it.
             # If it cannot be made, the first checkpoint says why.
@@ -230,6 +278,6 @@ def rebuild(plain_class: Any, state: dict[str, Any], driver: tuple[int, str] | N
 def owner_of(filesystem: Any, path: str) -> tuple[DurableStorage, str] | None:
     """A reused actor may still hold its earlier trials' contexts, so the newest comes first."""
     for storage in reversed(list(_on_this_worker)):
-        if folder := Binding(storage.location).relative(filesystem, path):
+        if folder := Binding(storage.location, storage).relative(filesystem, path):
             return storage, folder
     return None

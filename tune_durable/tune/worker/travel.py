@@ -1,5 +1,6 @@
 """What the driver sends to a worker, which may lack this package: a context, and a call."""
 
+import copy
 import functools
 import pickle
 from collections.abc import Callable
@@ -34,7 +35,9 @@ def _arrival_by_value() -> bytes:
         )
 
         def staging_path(self: Any) -> str:
-            return f"{plain_class.experiment_driver_staging_path.fget(self)}{self.staging_suffix}"
+            first = copy.copy(self)
+            first.experiment_dir_name = self.first_name or self.experiment_dir_name
+            return f"{plain_class.experiment_driver_staging_path.fget(first)}{self.staging_suffix}"
 
         members = {"experiment_driver_staging_path": property(staging_path)}
         storage: Any = object.__new__(type(plain_class.__name__, (plain_class,), members))

@@ -13,6 +13,7 @@ from typing import Any
 from ray.exceptions import RayTaskError
 
 from tune_durable.figures import Meter
+from tune_durable.journal.joined import back_end
 from tune_durable.journal.lease import Lease
 from tune_durable.journal.names import Driver
 from tune_durable.storage import local_files
@@ -75,7 +76,7 @@ class Courier:
 
     def check(self, saved: Manifest) -> None:
         """Reads every byte before the trainable can. What it downloads is kept for `download`."""
-        if isinstance(self._store.inner, LocalStore):
+        if isinstance(back_end(self._store), LocalStore):
             self._known = checkpoints.check_checkpoint(self._store, saved)
             return
         self.drop_fetched()
@@ -109,7 +110,7 @@ class Courier:
         steps.append(lambda: checkpoints.upload_checkpoint(source, metered, folder, self._known))
         # Soon after the last check, neither this one nor the mark need cost a round trip.
         is_fresh = time.monotonic() - _checked_at.get(self._driver, -math.inf) < _CHECK_STAYS_FRESH
-        overlap = is_fresh and not isinstance(store.inner, LocalStore)
+        overlap = is_fresh and not isinstance(back_end(store), LocalStore)
         with meter.round():
             *_, stored = parallel_map(lambda each: each(), steps, len(steps) if overlap else 1)
         self._known = stored

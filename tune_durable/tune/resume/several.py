@@ -1,0 +1,86 @@
+"""One run of several experiments: which such runs can be durable, and how their folders join."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from tune_durable.journal import records
+from tune_durable.journal.joined import EXPERIMENT_MARKER
+from tune_durable.journal.names import list_objects
+from tune_durable.journal.siblings import MARKS
+from tune_durable.storage.base import Store
+from tune_durable.storage.location import Location, locate
+from tune_durable.tune.config import Config
+from tune_durable.tune.resume.launch import Launch
+from tune_durable.tune.resume.opening import Opening
+from tune_durable.tune.worker.context import DurableStorage
+
+logger = logging.getLogger(__name__)
+
+
+def _location(storage: Any) -> Location:
+    return locate(storage.experiment_fs_path, storage.storage_filesystem)
+
+
+def _are_beside(one: Location, other: Location) -> bool:
+    return one.parent.path == other.parent.path and bool(one.filesystem.equals(other.filesystem))
+
+
+def _obstacle(storages: Sequence[Any], settings: Config | None) -> str | None:
+    first, *others = storages
+    if not settings:
+        is_wanted = any(isinstance(each, DurableStorage) for each in others)
+        return "the first has no DurableSyncConfig" if is_wanted else None
+    if not all(_are_beside(_location(first), _location(each)) for each in others):
+        return "their folders do not lie side by side, on one filesystem"
+    if any(each.sync_config.sync_artifacts != settings.sync_artifacts for each in others):
+        return "they differ in sync_artifacts"
+    return None
+
+
+def leave_to_plain_ray(launch: Launch, settings: Config | None) -> bool:
+    """Does so, and says so, if one journal cannot serve these experiments."""
+    storages = [experiment.storage for experiment in launch.experiments]
+    if len(storages) < 2 or not (obstacle := _obstacle(storages, settings)):
+        return False
+    resumes = settings and (launch.resume_config or settings.auto_resume)
+    if resumes and list_objects(_location(storages[0]).open()):
+        return False  # Only its journal can continue it.
+    logger.warning(
+        "These experiments are NOT durable, because %s. Plain Ray runs them, and stores any key "
+        "of storage_filesystem. To make them durable, run one after the other: "
+        "run_experiments(..., concurrent=False).",
+        obstacle,
+    )
+    for storage in storages:
+        if isinstance(storage, DurableStorage):
+            # In place: Tune has already handed it to the searcher and the controller.
+            storage.__class__, storage.__dict__ = storage.plain_form(storage.storage_filesystem)
+            storage._create_validation_file()
+    return True
+
+
+def _names(launch: Launch, first: Location) -> set[str]:
+    places = [_location(experiment.storage) for experiment in launch.experiments[1:]]
+    return {each.name for each in places if _are_beside(first, each)} - {first.name}
+
+
+def join(store: Store, storage: DurableStorage, launch: Launch, opening: Opening) -> list[str]:
+    """For the lease's holder. Returns the names in the siblings that new trials must not take."""
+    first, siblings = storage.location, storage.siblings
+    assert siblings
+    if opening.objects:
+        siblings.learn(store.list(MARKS, recursive=True))
+    if opening.moment and siblings.places:
+        folders = filter(None, (trial.folder for trial in records.read_trials(opening.moment)))
+        for folder in {siblings.places.get(each): each for each in folders}.values():
+            store.list(folder)  # It raises if that sibling was left behind.
+    taken = list(siblings.places)
+    for name in sorted(_names(launch, first)):
+        sibling = (first.parent / name).open()
+        taken += [entry.name for entry in sibling.list()]
+        sibling.put(EXPERIMENT_MARKER, b"")
+        store.put(siblings.mark_of_joining(name), b"")
+        siblings.names.add(name)
+    # A resume has its run's first list. What has come since are that run's own trials.
+    return [] if opening.moment else taken
