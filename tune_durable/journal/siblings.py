@@ -15,6 +15,8 @@ from tune_durable.storage.base import Entry, Store
 from tune_durable.storage.names import check_local_path
 
 MARKS = f"{ROOT}/siblings"
+#: An empty record of a run that may have marks. It spares other runs the request for them.
+HAS_SIBLINGS = "siblings"
 
 
 @dataclass

@@ -17,7 +17,7 @@ from tune_durable.figures import Meter
 from tune_durable.journal import history, layout, records
 from tune_durable.journal.joined import open_joined
 from tune_durable.journal.moment import Change
-from tune_durable.journal.siblings import Siblings
+from tune_durable.journal.siblings import HAS_SIBLINGS, Siblings
 from tune_durable.storage.retry import RetryingStore
 from tune_durable.threads import parallel_map
 from tune_durable.transfer import session, upload_marks
@@ -77,6 +77,8 @@ class Opened:
             storage.on_change = capture.book.mark_dirty
             origin = opening.origin_for(launch, search, storage._timestamp)
             origin.taken_names += several.join(store, storage, launch, opening)
+            if storage.siblings.names:
+                capture.add_records({HAS_SIBLINGS: b""})
             resumed = continuing.load(opening, launch, origin, store, capture, scratch)
             if retention and resumed:
                 spared = of_earlier_runs(store, opening.run, origin.taken_names, resumed.trials)

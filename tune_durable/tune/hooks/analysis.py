@@ -11,6 +11,7 @@ from tune_durable.journal import layout, reader, train_runs
 from tune_durable.threads import parallel_map
 from tune_durable.transfer.train_folders import TrainFolders
 from tune_durable.journal.siblings import Siblings
+from tune_durable.journal.siblings import HAS_SIBLINGS, Siblings
 from tune_durable.tune import config
 from tune_durable.tune.resume import finding
 from tune_durable.tune.state import loading
@@ -40,7 +41,8 @@ def initialize(
     (location, store, moment), logs = read
     if not trials:
         binding = binding_at(location)
-        binding.storage.siblings = Siblings.read(store, location.name)
+        if HAS_SIBLINGS in moment.records:
+            binding.storage.siblings = Siblings.read(store, location.name)
         with loading.explained(moment, binding):
             trials = [tracked.trial for tracked in load_trials(moment, binding, stub=True)]
         for trial in trials:
