@@ -244,7 +244,9 @@ def _pull(
     choice = Choice(everything, trial, ranked, metric, mode.value if mode else None)
     location = folder_at(source, endpoint_url)
     folder = local_folder(destination, location)
-    pulled = pull(Experiment(open_joined(location), run, location), folder, choice, replace, progress.bar)
+    pulled = pull(
+        Experiment(open_joined(location), run, location), folder, choice, replace, progress.bar
+    )
     show_pulled(pulled, folder, everything)
 
 

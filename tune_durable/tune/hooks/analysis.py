@@ -8,10 +8,9 @@ import pandas
 from ray.tune.experiment import Trial
 
 from tune_durable.journal import layout, reader, train_runs
+from tune_durable.journal.siblings import HAS_SIBLINGS, Siblings
 from tune_durable.threads import parallel_map
 from tune_durable.transfer.train_folders import TrainFolders
-from tune_durable.journal.siblings import Siblings
-from tune_durable.journal.siblings import HAS_SIBLINGS, Siblings
 from tune_durable.tune import config
 from tune_durable.tune.resume import finding
 from tune_durable.tune.state import loading

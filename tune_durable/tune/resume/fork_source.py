@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from tune_durable.errors import OptionError, ResumeError
 from tune_durable.experiment import Experiment
 from tune_durable.journal import records
+from tune_durable.journal.joined import open_joined
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.reader import read_files
+from tune_durable.journal.siblings import HAS_SIBLINGS
 from tune_durable.storage.base import Store
 from tune_durable.storage.location import Location, locate
 from tune_durable.transfer.checkpoints import Manifest, copy_checkpoint
@@ -46,7 +48,7 @@ class Source:
     @classmethod
     def read(cls, fork: Fork) -> "Source":
         location = locate(fork.path, fork.storage_filesystem)
-        experiment = journaled(store := location.open())
+        experiment = journaled(store := open_joined(location))
         chosen, moment = _choose(fork, experiment), experiment.moment
         if bare := [trial.id for trial in chosen if not trial.latest_checkpoint]:
             raise ResumeError(
@@ -90,7 +92,8 @@ class Source:
         """One store that holds both experiments can copy without being sent the bytes."""
         source = self.location
         shared = posixpath.commonpath([source.path.lstrip("/"), target.path.lstrip("/")])
-        if not (self.store.parts and shared and source.filesystem.equals(target.filesystem)):
+        is_near = shared and source.filesystem.equals(target.filesystem)
+        if not (self.store.parts and is_near) or HAS_SIBLINGS in self.moment.records:
             return copy_checkpoint(self.store, saved, target.open(), folder)
         store = Location(source.filesystem, shared).open()
         old, new = (

@@ -20,9 +20,11 @@ from tune_durable.commands.writer import writer_of
 from tune_durable.errors import DamagedCheckpointError, LeaseHeldError, StorageError
 from tune_durable.journal import layout, records
 from tune_durable.journal.behind import copy_behind
+from tune_durable.journal.joined import open_joined
 from tune_durable.journal.lease import Claim
 from tune_durable.journal.moment import GARBAGE, Change
 from tune_durable.journal.names import list_objects
+from tune_durable.journal.siblings import Siblings
 from tune_durable.storage import local_files
 from tune_durable.storage.location import Location, Place, locate
 from tune_durable.storage.retry import RetryingStore
@@ -88,7 +90,7 @@ def prune(
     keep_best = options.count("keep_best", keep_best)
     confirm = confirm if callable(confirm) else options.flag("confirm", confirm)
     location = locate(path, storage_filesystem)
-    store, hold = location.open(), None
+    store, hold = open_joined(location), None
     with ExitStack() as stack:
         scratch = stack.enter_context(local_files.scratch_folder())
         # A mere plan writes nothing, but only a claim tells a live driver from one just killed.
@@ -145,6 +147,7 @@ class _Pruning:
         ):
             raise error
         self._binding, references = binding_at(location), References(moment)
+        self._binding.storage.siblings = Siblings.read(store, location.name)
         book = TrialBook(self._binding, references, Staging(scratch / "staging"))
         with loading.explained(moment, self._binding):
             self._trials = load_trials(moment, self._binding, stub=True)
