@@ -138,6 +138,13 @@ def test_nothing_is_deleted_if_the_best_checkpoint_is_gone(finished):
     assert len(checkpoints_in(finished)) == 2
 
 
+def test_a_journal_with_a_damaged_commit_is_refused(finished):
+    max(finished.glob("_tune_durable/journal/*.commit")).write_bytes(b"x")
+    refused = command("prune", finished, "--keep-best", 1, "--yes")
+    assert (refused.code, len(checkpoints_in(finished))) == (1, 3)
+    assert "damaged commits" in refused.error
+
+
 def test_a_folder_that_is_only_named_like_a_checkpoint_stays(finished):
     own = f"{open_experiment(finished).trials[0].folder}/checkpoint_000099"
     write_files({f"{own}/mine": b"mine"}, finished)
@@ -151,6 +158,7 @@ def test_a_folder_that_is_only_named_like_a_checkpoint_stays(finished):
         ({"keep_best": 0}, "at least 1"),
         ({"keep_best": True}, "whole number"),
         ({"keep_best": 1, "metric": "scor"}, "Did you mean: score"),
+        ({"keep_best": 1, "metric": "step"}, "give a mode too"),
         ({"keep_best": 1, "confirm": "perhaps"}, "True or False"),
     ],
 )

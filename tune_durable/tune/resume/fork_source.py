@@ -17,7 +17,7 @@ from tune_durable.storage.location import Location, locate
 from tune_durable.transfer.checkpoints import Manifest, copy_checkpoint
 from tune_durable.transfer.inventory import Inventory
 from tune_durable.transfer.staging import is_log
-from tune_durable.tune.resume.finding import journaled
+from tune_durable.tune.resume.finding import goal_in, journaled
 from tune_durable.tune.rules.fork import Fork
 from tune_durable.tune.rules.references import References
 from tune_durable.tune.state import loading, logs
@@ -50,6 +50,10 @@ class Source:
         location = locate(fork.path, fork.storage_filesystem)
         experiment = journaled(store := open_joined(location))
         chosen, moment = _choose(fork, experiment), experiment.moment
+        if moment.dropped:
+            logger.warning(
+                "%s has damaged commits, so the fork starts from the last whole one.", store.label
+            )
         if bare := [trial.id for trial in chosen if not trial.latest_checkpoint]:
             raise ResumeError(
                 f"{store.label} has no Tune checkpoint of trial {', '.join(bare)}, so a fork has "
@@ -123,7 +127,7 @@ def refuse_own_source(fork: Fork, target: Location) -> None:
 def _choose(fork: Fork, experiment: Experiment) -> list[records.TrialRecord]:
     if fork.trials:
         return list({each.id: each for each in map(experiment.find_trial, fork.trials)}.values())
-    ranked = experiment.ranking(fork.metric, fork.mode)
+    ranked = experiment.ranking(*goal_in(experiment, fork.metric, fork.mode))
     if not (chosen := [each.trial for each in ranked if each.value is not None][: fork.best]):
         raise ResumeError(f"No trial of {experiment.path} has a result to be ranked by.")
     if len(chosen) != fork.best:

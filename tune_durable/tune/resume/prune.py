@@ -17,7 +17,12 @@ from ray.tune.experiment import Trial
 
 from tune_durable import options
 from tune_durable.commands.writer import writer_of
-from tune_durable.errors import DamagedCheckpointError, LeaseHeldError, StorageError
+from tune_durable.errors import (
+    DamagedCheckpointError,
+    DamagedJournalError,
+    LeaseHeldError,
+    StorageError,
+)
 from tune_durable.journal import layout, records
 from tune_durable.journal.behind import copy_behind
 from tune_durable.journal.joined import open_joined
@@ -34,7 +39,7 @@ from tune_durable.transfer.checkpoint_remains import abort_abandoned, unfinished
 from tune_durable.transfer.inventory import Inventory
 from tune_durable.transfer.staging import Staging
 from tune_durable.tune.config import Config
-from tune_durable.tune.resume.finding import journaled
+from tune_durable.tune.resume.finding import goal_in, journaled
 from tune_durable.tune.resume.launch import ORIGIN
 from tune_durable.tune.rules.references import References
 from tune_durable.tune.state import loading, parts
@@ -80,7 +85,7 @@ def prune(
     It loads the experiment's pickles, which can run any code.
 
     Args:
-        metric, mode: What to rank by. By default, the experiment's own.
+        metric, mode: What to rank by. By default, the experiment's own; another needs a mode.
         confirm: True to delete, or a function that is shown the plan and decides. Unless it is
             confirmed, the plan is only returned.
 
@@ -136,7 +141,12 @@ class _Pruning:
         mode: str | None,
     ) -> None:
         experiment = journaled(store)
-        metric, mode = experiment.goal(metric, mode)
+        if experiment.moment.dropped:
+            raise DamagedJournalError(
+                f"The journal of {store.label} has damaged commits, so its trials may be further "
+                "on than it says. Nothing was deleted. `tune-durable verify` says more."
+            )
+        metric, mode = goal_in(experiment, metric, mode)
         experiment.ranking(metric, mode)  # It refuses a metric that no trial reports.
         self.moment = moment = experiment.moment
         self._store, self._is_finished = store, experiment.finished
