@@ -97,3 +97,13 @@ def test_a_place_without_experiments_is_explained(tmp_path):
     assert "does not exist" in command("ls", tmp_path / "typo").error
     small_search(tmp_path / "exp")
     assert "Give the folder above" in command("ls", tmp_path / "exp").error
+
+
+def test_damaged_last_commits_do_not_pass_for_an_interrupted_search(tmp_path):
+    place = shutil.copytree(RELEASED / "finished", tmp_path / "search")
+    max((place / JOURNAL).glob("*.commit")).write_bytes(b"x")
+    assert by_name(tmp_path)["search"]["state"] == "damaged"
+    for arguments in ["results", place, "--json"], ["show", place, "00000", "--json"]:
+        outcome = command(*arguments)
+        assert outcome.json
+        assert "journal is damaged" in outcome.err

@@ -188,7 +188,7 @@ def test_pull_takes_an_earlier_run(run, exp, dest):
     ("options", "hint"),
     [
         ("--trial nobody", "Its trials are: a, b, c"),
-        ("--metric acuracy", "include: score, loss"),
+        ("--metric acuracy", "They report: score, loss"),
         ("--all --best", "--all takes every checkpoint"),
         ("--mode maximum", "'min', 'max'"),
     ],

@@ -103,3 +103,41 @@ def test_in_csv_formulas_stay_text_numbers_stay_numbers_and_keys_are_masked(tmp_
     assert [row["config/v"] for row in rows] == [
         *("'=1+1", "' @SUM(A1)", "'-x", "-3", "-0.5", "s3://***@bucket/data")
     ]
+
+
+def test_a_secret_in_a_config_is_masked_wherever_it_is_shown(tmp_path):
+    run = StoredRun(place := tmp_path / "search")
+    for name in "ab":
+        config = {"wandb": {"api_key": f"hunter2{name}"}, "passwords": {"file": f"list-{name}"}}
+        run.trial(name, config=config)
+        run.report(name, score=1.0, config=config)
+    run.commit()
+    command("results", place, "--steps", "--output", tmp_path / "steps.csv")
+    shown = [(tmp_path / "steps.csv").read_text(), open_experiment(place)._repr_html_()]
+    for name, *options in ["status"], ["show", "a"], ["results"], ["results", "--steps"]:
+        shown.append(command(name, place, *options, "--json").out)
+    for text in shown:
+        assert ("hunter2" in text, "***" in text, "list-a" in text) == (False, True, True)
+    assert open_experiment(place).trial("a").config["wandb"] == {"api_key": "hunter2a"}
+
+
+def test_another_metric_without_a_mode_is_warned_of(tmp_path):
+    small_search(place := tmp_path / "search")
+    for arguments in ["results", place], ["pull", place, tmp_path / "model", "--replace"]:
+        assert "loss was ranked by max" in command(*arguments, "--metric", "loss").err
+        assert command(*arguments, "--metric", "loss", "--mode", "min").err == ""
+        assert command(*arguments, "--metric", "score").err == ""
+
+
+def test_status_and_pull_name_the_metrics_near_a_mistyped_one(tmp_path):
+    small_search(place := tmp_path / "search")
+    assert "Did you mean: loss?" in command("status", place, "--metric", "los").out
+    assert "Did you mean: loss?" in command("pull", place, tmp_path / "m", "--metric", "los").error
+
+
+def test_a_file_name_that_is_not_utf8_does_not_keep_steps_from_parquet(tmp_path):
+    run = StoredRun(place := tmp_path / "search")
+    run.report("a", score=1.0, worst="caf\udce9.png")
+    run.commit()
+    assert command("results", place, "--steps", "-o", tmp_path / "steps.parquet").code == 0
+    assert list(pandas.read_parquet(tmp_path / "steps.parquet")["worst"]) == ["caf?.png"]

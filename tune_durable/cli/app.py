@@ -18,6 +18,7 @@ from tune_durable.cli.options import (
     Source,
     folder_at,
     opened,
+    warn,
 )
 from tune_durable.cli.prune import Dialogue
 from tune_durable.cli.pull import show as show_pulled
@@ -148,6 +149,7 @@ def _results(
         results.show_steps(rows, ranked.metric, as_json)
     else:
         results.show_trials(ranked, as_json)
+    warn(experiment, metric, mode)
 
 
 @app.command("show")
@@ -162,7 +164,9 @@ def _show(
     endpoint_url: Endpoint = None,
 ) -> None:
     """Show one trial: its config, curve, checkpoints, restarts and error."""
-    show.show(read_trial(opened(source, run, endpoint_url), trial, metric), as_json)
+    experiment = opened(source, run, endpoint_url)
+    warn(experiment)
+    show.show(read_trial(experiment, trial, metric), as_json)
 
 
 @app.command("report")
@@ -244,10 +248,9 @@ def _pull(
     choice = Choice(everything, trial, ranked, metric, mode.value if mode else None)
     location = folder_at(source, endpoint_url)
     folder = local_folder(destination, location)
-    pulled = pull(
-        Experiment(open_joined(location), run, location), folder, choice, replace, progress.bar
-    )
-    show_pulled(pulled, folder, everything)
+    experiment = Experiment(open_joined(location), run, location)
+    show_pulled(pull(experiment, folder, choice, replace, progress.bar), folder, everything)
+    warn(experiment, metric, mode)
 
 
 @app.command("prune")

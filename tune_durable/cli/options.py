@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from tune_durable.cli import progress
+from tune_durable.cli import output, progress
+from tune_durable.commands.status import PASSED_OVER
 from tune_durable.errors import OptionError
 from tune_durable.experiment import Experiment
 from tune_durable.journal.joined import open_joined
@@ -55,3 +56,14 @@ def opened(place: str, run: int | None, endpoint_url: str | None) -> Experiment:
     location = folder_at(place, endpoint_url)
     with progress.waiting("Reading the experiment"):
         return Experiment(open_joined(location), run, location)
+
+
+def warn(experiment: Experiment, metric: str | None = None, mode: Mode | None = None) -> None:
+    """Says why an answer may mislead, on stderr so that JSON stays JSON."""
+    if experiment.moment.dropped:
+        output.show_warning(PASSED_OVER)
+    if metric and experiment.mode and experiment.metric not in (None, metric) and not mode:
+        output.show_warning(
+            f"{metric} was ranked by {experiment.mode}, the mode of {experiment.metric}. "
+            "Give --mode to choose."
+        )

@@ -12,7 +12,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from tune_durable.commands.masking import finite
+from tune_durable.experiment.masking import finite
 from tune_durable.storage.credentials import redact
 
 #: What a shell reports for a program whose reader has gone.
@@ -68,6 +68,10 @@ def show_wrapped(text: str, width: int) -> None:
 
 def show_error(message: str) -> None:
     show(line(f"Error: {redact(message)}", "red"), stream=sys.stderr)
+
+
+def show_warning(message: str) -> None:
+    show(line(f"Warning: {message}", "yellow"), stream=sys.stderr)
 
 
 def show_json(value: Any, one_line: bool = False) -> None:

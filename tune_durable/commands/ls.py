@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tune_durable.commands.progress import Tally, Watch
+from tune_durable.commands.status import PASSED_OVER
 from tune_durable.commands.writer import age, writer_of
 from tune_durable.errors import (
     DamagedJournalError,
@@ -96,6 +97,8 @@ def _look(name: str, store: Store) -> Listed | None:
         moment = layout.stored_moment(store, entries)
         is_plain = not moment or bool(layout.newer_plain_state(entries, moment))
         if moment and not is_plain:
+            if moment.dropped:
+                raise DamagedJournalError(PASSED_OVER)
             summary = summarize(moment, records.read_trials(moment))
         elif layout.state_files(entries):
             run, trials, written_at = plain.read_state(store, entries)

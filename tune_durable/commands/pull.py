@@ -11,6 +11,7 @@ from tune_durable.commands.destination import MANIFEST, Destination
 from tune_durable.commands.progress import Tally, Watch
 from tune_durable.errors import DamagedCheckpointError, OptionError, StorageError
 from tune_durable.experiment import Experiment
+from tune_durable.experiment.ranking import near_metrics
 from tune_durable.journal import records
 from tune_durable.journal.records import CheckpointRecord
 from tune_durable.journal.train_runs import PATH_KEY
@@ -23,7 +24,6 @@ from tune_durable.threads import parallel_map
 from tune_durable.transfer import folders
 
 _MOST_ATTEMPTS = 5
-_MOST_METRICS_NAMED = 8
 _INCOMPLETE = "is missing or incomplete"
 
 
@@ -126,7 +126,10 @@ def _choose(experiment: Experiment, choice: Choice) -> Pulled:
                 f"{owner} has no checkpoint that can be found. Ray Train's folders must lie under "
                 "Tune's storage_path, and be moved along with the experiment."
             )
-        raise OptionError(f"{owner} has no checkpoint. Report one with `tune.report(checkpoint=)`.")
+        raise OptionError(
+            f"{owner} has no checkpoint. None was reported with `tune.report(checkpoint=)`, or "
+            "keep_best or prune has deleted them."
+        )
     if choice.everything:
         return Pulled(candidates, None)
     if not ((choice.metric or experiment.metric) and (choice.mode or experiment.mode)):
@@ -135,9 +138,9 @@ def _choose(experiment: Experiment, choice: Choice) -> Pulled:
         )
     metric, mode = experiment.goal(choice.metric, choice.mode)
     if not (best := records.best_of(candidates, lambda each: each.metrics, metric, mode)):
-        names = ", ".join(list(candidates[-1].metrics)[:_MOST_METRICS_NAMED]) or "none"
+        near = near_metrics(metric, [each.metrics for each in candidates])
         raise OptionError(
-            f"No checkpoint has a finite {metric!r}. Their metrics include: {names}. "
+            f"No checkpoint has a finite {metric!r}. {f'{near} ' if near else ''}"
             "--trial ID gets a trial's latest, whatever its metrics."
         )
     return Pulled([best], metric)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tune_durable.commands.masking import masked_rows
 from tune_durable.errors import OptionError
 from tune_durable.experiment import Experiment
+from tune_durable.experiment.masking import masked_rows
 from tune_durable.experiment.ranking import STEP, Ranked, varying
 from tune_durable.experiment.rows import Row, flatten
 from tune_durable.journal.records import TrialRecord, metric_value

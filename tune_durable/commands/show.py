@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tune_durable.commands.masking import masked
 from tune_durable.experiment import Experiment
+from tune_durable.experiment.masking import masked
 from tune_durable.experiment.ranking import STEP, check_metric, metric_names
 from tune_durable.experiment.story import Failure
 from tune_durable.journal.history import Start

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from tune_durable.commands.masking import masked
 from tune_durable.commands.writer import Writer, age, writer_of
 from tune_durable.errors import DamagedJournalError, NewerFormatError
 from tune_durable.experiment import Experiment, require_moment
+from tune_durable.experiment.masking import masked
+from tune_durable.experiment.ranking import near_metrics
 from tune_durable.journal import layout, records
 from tune_durable.journal.behind import copy_behind, folders_to_list
 from tune_durable.journal.history import ForkRecord, Uploads
@@ -17,6 +18,8 @@ from tune_durable.journal.lease import Claim
 from tune_durable.storage.base import Store
 from tune_durable.storage.credentials import redact
 from tune_durable.threads import parallel_map
+
+PASSED_OVER = "Part of the journal is damaged and was passed over. Run `tune-durable verify`."
 
 
 @dataclass
@@ -78,6 +81,7 @@ def read_status(
     asked = metric or mode
     metric, mode = metric or experiment.metric, mode or experiment.mode
     best = _best(experiment, *experiment.goal(metric, mode)) if asked or (metric and mode) else None
+    typos = list(_typos(experiment, metric)) if metric and not best else []
     others = [number for number in experiment.runs if number != experiment.run]
     return Status(
         path=experiment.path,
@@ -93,9 +97,10 @@ def read_status(
         best_trial=best,
         other_runs=parallel_map(lambda number: _other_run(store, number), others),
         versions=experiment.versions,
-        notices=list(
-            _notices(store, experiment, is_newest=experiment.run > max(others, default=-1))
-        ),
+        notices=[
+            *typos,
+            *_notices(store, experiment, is_newest=experiment.run > max(others, default=-1)),
+        ],
         plain_ray=experiment.is_plain,
         failures=failures,
         forked_from=experiment.forked_from,
@@ -124,6 +129,12 @@ def _best(experiment: Experiment, metric: str, mode: str) -> Best | None:
         masked(trial.last_result),
         trial.latest_checkpoint,
     )
+
+
+def _typos(experiment: Experiment, metric: str) -> Iterator[str]:
+    """Not an error, since a search that is being watched may yet report the metric."""
+    if advice := near_metrics(metric, [trial.last_result for trial in experiment.trials]):
+        yield f"No last result has a number called {metric!r}. {advice}"
 
 
 def _other_run(store: Store, number: int) -> OtherRun:
@@ -158,4 +169,4 @@ def _notices(store: Store, experiment: Experiment, is_newest: bool) -> Iterator[
     for path in sorted(experiment.moment.under(records.DAMAGED)):
         yield f"The checkpoint {path} failed its check. It is kept, and was not loaded."
     if experiment.moment.dropped:
-        yield "Part of the journal is damaged and was passed over. Run `tune-durable verify`."
+        yield PASSED_OVER

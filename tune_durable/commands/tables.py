@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tune_durable.commands.masking import finite
 from tune_durable.errors import OptionError
+from tune_durable.experiment.masking import finite
 from tune_durable.experiment.rows import Row, as_arrow, as_frame
 from tune_durable.storage import local_files
 from tune_durable.storage.location import Place

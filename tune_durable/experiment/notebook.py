@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tune_durable.experiment.masking import masked
 from tune_durable.experiment.ranking import rank, varying
 from tune_durable.experiment.rows import flatten
 from tune_durable.journal.records import TrialRecord
@@ -24,7 +25,7 @@ def summary(
     best = rank(trials, metric, mode, None)[:_MOST_TRIALS] if metric and mode else []
     names = varying([flatten(trial.config) for trial in trials])[:_MOST_PARAMETERS]
     rows = [
-        _row("td", [each.trial.id, each.value, *map(flatten(each.trial.config).get, names)])
+        _row("td", [each.trial.id, each.value, *map(flatten(masked(each.trial.config)).get, names)])
         for each in best
         if each.value is not None
     ]

@@ -170,7 +170,7 @@ class Experiment:
         text = text.strip().rstrip("/")
         found = [each.id for each in self.trials if text and text.lower() in each.id.lower()]
         if len(found) > 1 and text not in found:
-            more = ", ..." if len(found) > _MOST_IDS_NAMED else ""
+            more = " and more" if len(found) > _MOST_IDS_NAMED else ""
             named = ", ".join(found[:_MOST_IDS_NAMED]) + more
             raise OptionError(f"{text!r} fits {len(found)} trials: {named}. Give more of the id.")
         return self.trial(found[0] if len(found) == 1 else text)

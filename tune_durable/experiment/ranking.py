@@ -53,15 +53,20 @@ def metric_names(results: Iterable[Row]) -> list[str]:
 
 def check_metric(metric: str, results: Sequence[Row]) -> None:
     """Raises for a name that no result has, unless there are no results yet."""
+    if advice := near_metrics(metric, results):
+        raise OptionError(f"No trial reports a number called {metric!r}. {advice}")
+
+
+def near_metrics(metric: str, results: Sequence[Row]) -> str | None:
+    """A sentence on what may have been meant, if there are results and none has that name."""
     names = metric_names(results)
     if not names or metric in names:
-        return
+        return None
     lowered = {name.lower(): name for name in names}
     near = [lowered[each] for each in difflib.get_close_matches(metric.lower(), lowered)]
     near += [name for name in names if metric.lower() in name.lower() and name not in near]
     listed = ", ".join((near or names)[:_MOST_METRICS_NAMED])
-    advice = f"Did you mean: {listed}?" if near else f"They report: {listed}."
-    raise OptionError(f"No trial reports a number called {metric!r}. {advice}")
+    return f"Did you mean: {listed}?" if near else f"They report: {listed}."
 
 
 def varying(configs: Sequence[Row]) -> list[str]:

@@ -44,7 +44,12 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Row:
 def as_frame(rows: list[Row]) -> "pandas.DataFrame":
     import pandas  # Slow to import, and most commands do without it.
 
-    return pandas.json_normalize(rows, sep="/")
+    try:
+        return pandas.json_normalize(rows, sep="/")
+    except UnicodeEncodeError:
+        # Arrow refuses the lone surrogates by which Python spells a file name that is not UTF-8.
+        text = json.dumps(rows, ensure_ascii=False).encode(errors="replace")
+        return pandas.json_normalize(json.loads(text), sep="/")
 
 
 def as_arrow(table: "pandas.DataFrame") -> "pyarrow.Table":

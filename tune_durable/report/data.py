@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tune_durable.commands.masking import finite, masked
 from tune_durable.commands.status import read_status
 from tune_durable.commands.writer import Writer, writer_of
 from tune_durable.errors import DamagedJournalError
 from tune_durable.experiment import Experiment
+from tune_durable.experiment.masking import finite, masked
 from tune_durable.experiment.ranking import check_metric, rank
 from tune_durable.experiment.rows import Row
 from tune_durable.journal.lease import Claim

@@ -9,9 +9,9 @@ from typing import Generic, TypeVar
 from urllib.parse import quote
 
 from tune_durable.commands.ls import Listed, read_listing
-from tune_durable.commands.masking import finite, masked
 from tune_durable.errors import DamagedJournalError, NoExperimentError, TuneDurableError
 from tune_durable.experiment import Experiment
+from tune_durable.experiment.masking import finite, masked
 from tune_durable.experiment.rows import Row
 from tune_durable.journal import layout
 from tune_durable.journal.joined import open_joined

@@ -2,11 +2,10 @@
 
 import math
 import pprint
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from tune_durable.commands.masking import masked
+from tune_durable.experiment.masking import masked
 from tune_durable.experiment.points import value_at
 from tune_durable.experiment.ranking import STEP, varying
 from tune_durable.experiment.rows import Row, flatten
@@ -20,29 +19,12 @@ _LONGEST_VALUE = 200
 _LONGEST_TEXT = 20_000
 #: Values that span this factor are drawn on a log scale, if the search space was not recorded.
 _LOG_SPAN = 50
-# A page gets mailed, and configs often carry the key of a service that the trainable logs to.
-_SECRET_NAME = re.compile(r"(api|access|account|secret|private)[_-]?key|secret$|passw", re.I)
-_TOKEN_NAME = re.compile(r"token$", re.I)
-#: Tells an access token from a tokenizer's `eos_token`.
-_TOKEN = re.compile(r"[\w+/=.-]{16,}")
-
-
-def shareable(value: Any, name: str = "") -> Any:
-    """A config without credentials."""
-    if isinstance(value, Mapping):
-        return {key: shareable(each, key) for key, each in value.items()}
-    if isinstance(value, list):
-        return [shareable(each, name) for each in value]
-    is_secret = isinstance(value, str) and (
-        _SECRET_NAME.search(name) or (_TOKEN_NAME.search(name) and _TOKEN.fullmatch(value))
-    )
-    return "***" if is_secret else masked(value)
 
 
 def describe(
     trial: TrialRecord, story: Story | None, failure: Failure | None, space: Sequence[Parameter]
 ) -> Row:
-    config = shareable(trial.config)
+    config = masked(trial.config)
     reported_at = metric_value(trial.last_result, "timestamp")
     return {
         "id": trial.id,
@@ -84,7 +66,7 @@ def _span(span: Span, space: Sequence[Parameter]) -> Row:
         "step": start.step,
         "steps_redone": start.steps_redone,
         "parent": start.parent,
-        "values": None if start.config is None else _values(shareable(start.config), space),
+        "values": None if start.config is None else _values(masked(start.config), space),
     }
 
 
