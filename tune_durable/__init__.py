@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from tune_durable.tune.hooks.switch import DurableSyncConfig, install, uninstall
     from tune_durable.tune.resume.prune import prune
     from tune_durable.tune.rules.fork import Fork
+    from tune_durable.tune.worker.notice import checkpoint_requested
     from tune_durable.tune.worker.syncer import DurableSyncer
 
 __all__ = [
@@ -63,6 +64,7 @@ __all__ = [
     "UnsafePathError",
     "UnsupportedRayError",
     "__version__",
+    "checkpoint_requested",
     "install",
     "list_experiments",
     "open_experiment",
@@ -78,6 +80,7 @@ _HOMES = {
     "Fork": "tune.rules.fork",
     "LocalCheckpoints": "transfer.local_checkpoints",
     "Mirror": "transfer.mirror",
+    "checkpoint_requested": "tune.worker.notice",
     "install": "tune.hooks.switch",
     "list_experiments": "commands.ls",
     "open_experiment": "experiment",

@@ -3,21 +3,24 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from ray.cluster_utils import Cluster
 
 import tune_durable
-from tests.support import checks
+from tests.support import checks, notices
 from tests.support.drivers import (
     ROOT,
     Driver,
     environment,
+    family_of,
     kill_family,
     ray_cluster,
     short_temp_folder,
@@ -26,6 +29,8 @@ from tests.support.drivers import (
 from tests.support.proxy import Proxy
 from tests.support.s3 import free_port
 from tune_durable.errors import NoExperimentError
+from tune_durable.journal.lease import Claim
+from tune_durable.storage.local import LocalStore
 
 SPEC = {
     "grid": [0.3, 0.5],
@@ -113,6 +118,54 @@ def test_trials_outlive_a_worker_node_and_then_the_head(bucket, tmp_path):
     assert_finished(bucket, tmp_path)
     [lost_with_its_node] = tmp_path.rglob("error.txt")
     assert lost_with_its_node.read_text().count("Failure #") == 1
+
+
+@pytest.mark.parametrize("trainable", ["polling", "Patient"])
+def test_a_trial_on_a_draining_node_saves_and_moves_without_a_failure(tmp_path, trainable):
+    spec = notices.spec_of(tmp_path, grid=[0.5])
+    with cluster_of(1) as (cluster, [first]):
+        driver = Driver(cluster.address, spec, tmp_path, trainable=trainable)
+        driver.await_steps(2)
+        cluster.add_node(num_cpus=1, object_store_memory=100 << 20)
+        drain = [Path(sys.executable).with_name("ray"), "drain-node", "--node-id", first.node_id]
+        why = ["--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "spot"]
+        subprocess.run([*drain, "--address", cluster.address, *why], check=True)
+        driver.await_line("leaves its node")
+        notices.let_finish(tmp_path)
+        driver.succeed()
+
+    assert len(driver.steps) == len(set(driver.steps))
+    [rows] = notices.assert_each_step_once(tmp_path / "exp", trials=1)
+    assert rows[0]["node"] == first.node_id != rows[-1]["node"]
+    assert driver.summary["errors"] == 0
+    assert not list(tmp_path.glob("exp/*/error.txt"))
+
+
+@pytest.mark.parametrize("driver_first", [True, False])
+def test_a_signal_to_every_process_fails_no_trial_and_frees_the_lease(tmp_path, driver_first):
+    spec = notices.spec_of(tmp_path)
+    durable = {"auto_resume": True, "commit_period": 3600}
+    first = Driver("local", spec, tmp_path, trainable="Patient", durable=durable)
+    first.await_steps_of_each(2, 2)
+    family = family_of(first.process.pid)
+    try:
+        for process in family if driver_first else reversed(family):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        first.finish()
+    finally:
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    assert first.status == signal.SIGTERM, first.log
+    assert Claim.newest(LocalStore(tmp_path / "exp")).released, first.log
+    assert len(tune_durable.open_experiment(tmp_path / "exp").results()) == len(first.steps)
+    notices.let_finish(tmp_path)
+    second = Driver("local", spec, tmp_path, trainable="Patient", durable=durable).succeed()
+    assert second.summary["errors"] == 0
+    notices.assert_each_step_once(tmp_path / "exp", trials=2)
+    assert not list(tmp_path.glob("exp/*/error.txt"))
 
 
 @pytest.mark.parametrize("install", [False, True])

@@ -12,7 +12,7 @@ import ray
 from ray import tune
 from ray.tune.logger import JsonLoggerCallback
 
-from tests.support import searches
+from tests.support import notices, searches
 from tests.support.s3 import Server
 
 
@@ -79,6 +79,8 @@ def main(job):
         die_once_committed(MOMENTS[moment])
     if job.get("without_package"):
         sys.modules["tune_durable"] = None
+    if name := job.get("trainable"):
+        searches.train = getattr(notices, name)
     announce_steps(job)
     ray.init(address=job["address"], **job.get("init", {}))
     spec, mode, config = job["spec"], job.get("mode", "fit"), None

@@ -101,6 +101,16 @@ class Driver:
         lines = file.read_text().splitlines() if file.exists() else []
         return [(line.split()[0], int(line.split()[1])) for line in lines]
 
+    def await_line(self, text):
+        wait_until(lambda: text in (self.out / "log").read_text(), repr(text))
+
+    def await_steps_of_each(self, trials, count):
+        def reached():
+            assert self.process.poll() is None, (self.out / "log").read_text()
+            return len({trial for trial, step in self.steps_so_far() if step >= count}) >= trials
+
+        wait_until(reached, f"step {count} of {trials} trials")
+
     def await_steps(self, count):
         def reached():
             assert self.process.poll() is None, (self.out / "log").read_text()

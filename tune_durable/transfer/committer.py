@@ -108,9 +108,10 @@ class Committer:
                 "run `tune-durable export` on it, to bring Tune's usual files up to date."
             )
         return FlushError(
-            f"{problem} The missing commits are in {rescue_folder}. To finish, copy that folder's "
-            "content into the experiment's folder (with `cp -r` or `aws s3 cp --recursive`), then "
-            "resume the experiment. Without them, a resume goes on from the last stored commit."
+            f"{problem} The missing commits are in {rescue_folder}. A resume on this machine "
+            "stores them by itself. Before a resume elsewhere, copy that folder's content into the "
+            "experiment's folder (with `cp -r` or `aws s3 cp --recursive`), or it goes on from the "
+            "last stored commit."
         )
 
     def _stage_next(self) -> Batch | None:

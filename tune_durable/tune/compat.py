@@ -29,7 +29,7 @@ SEAMS = {
         "_process_trial_failure _trial_task_failure _requeue_trial _checkpoint_trial_if_needed "
         "_queue_decision _execute_action _stop_experiment_if_needed _wrapped "
         "_cleanup_stopping_actors _maybe_execute_queued_decision _on_saving_result "
-        "_schedule_trial_task _try_recover",
+        "_schedule_trial_task _try_recover _maybe_cache_trial_actor on_step_begin",
     },
     "ray.tune.execution.experiment_state": {
         "_ExperimentCheckpointManager": "sync_up_experiment_state on_trial_checkpoint",
@@ -45,7 +45,7 @@ SEAMS = {
         "_CheckpointManager": "_get_checkpoint_score",
         "": "_delete_fs_path",
     },
-    "ray.train._internal.session": {"": "_TrainingResult _FutureTrainingResult"},
+    "ray.train._internal.session": {"": "_TrainingResult _FutureTrainingResult _session"},
     "ray.train._checkpoint": {"": "Checkpoint _download_from_fs_path"},
     "ray.tune.trainable.trainable": {"": "_exists_at_fs_path"},
     "ray.tune.experiment": {
@@ -74,7 +74,10 @@ SEAMS = {
     "ray.tune.search.basic_variant": {"": "_VariantIterator"},
     "ray.tune.search.variant_generator": {"": "_count_spec_samples"},
     "ray.tune.experiment.config_parser": {"": "_make_parser _create_trial_from_spec"},
-    "ray.experimental.internal_kv": {"": "_internal_kv_put _internal_kv_get _internal_kv_del"},
+    "ray.experimental.internal_kv": {
+        "": "_internal_kv_put _internal_kv_get _internal_kv_del internal_kv_get_gcs_client"
+    },
+    "ray._private.state": {"state": "get_draining_nodes"},
     "ray.tune.utils.util": {"": "SafeFallbackEncoder"},
     "ray.air.execution._internal.actor_manager": {"": "random"},
 }
@@ -85,7 +88,11 @@ FIELDS = {
         "_checkpoint_manager _fail_fast _failed_trials _has_errored _iteration _live_trials "
         "_metric _paused_trials _pending_trials _placeholder_resolvers _resumed _running_trials "
         "_scheduler_alg _search_alg _session_str _staged_trials _start_time _stopped_trials "
-        "_stopper _storage _total_time _trial_checkpoint_config _trial_to_actor _trials",
+        "_stopper _storage _total_time _trial_checkpoint_config _trial_to_actor _trials "
+        "_actor_manager _resetting_trials",
+    },
+    "ray.air.execution._internal.actor_manager": {
+        "RayActorManager": "_live_actors_to_ray_actors_resources _resource_manager",
     },
     "ray.tune.execution.experiment_state": {
         "_ExperimentCheckpointManager": "_auto_checkpoint_enabled _checkpoint_period "
@@ -177,6 +184,7 @@ tuner_internal_module = _load("ray.tune.impl.tuner_internal")
 checkpoint_module = _load("ray.train._checkpoint")
 checkpoint_manager_module = _load("ray.train._internal.checkpoint_manager")
 internal_kv = _load("ray.experimental.internal_kv")
+cluster_state = _load("ray._private.state", "state")
 trial_module = _load("ray.tune.experiment.trial")
 pbt_module = _load("ray.tune.schedulers.pbt")
 trainable_module = _load("ray.tune.trainable.trainable")

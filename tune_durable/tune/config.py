@@ -44,6 +44,7 @@ class Config(compat.SyncConfig):
     background_uploads: bool = False
     keep_best: int | None = None
     fork: Fork | None = None
+    preemption_grace: float = 25.0
 
     def __init__(
         self,
@@ -60,6 +61,7 @@ class Config(compat.SyncConfig):
         background_uploads: bool = False,
         keep_best: int | None = None,
         fork: Fork | None = None,
+        preemption_grace: float = 25.0,
         **unknown: Any,
     ) -> None:
         for name, value in unknown.items():
@@ -90,6 +92,7 @@ class Config(compat.SyncConfig):
         if not isinstance(fork, Fork | None):
             raise OptionError("fork must be Fork(path, best=N) or Fork(path, trials=[ids]).")
         self.fork = fork
+        self.preemption_grace = options.seconds("preemption_grace", preemption_grace, 0, 86400)
         #: On a config that was loaded with an experiment: the mirrors that could not be stored.
         self._lost_mirrors: list[str] | None = None
         self._made()
@@ -128,6 +131,7 @@ def to_stored(config: Config) -> dict[str, Any]:
     lost = [mirror.label for mirror in config.mirrors if mirror not in safe]
     stored["background_uploads"] = config.background_uploads
     stored["keep_best"] = config.keep_best
+    stored["preemption_grace"] = config.preemption_grace
     stored["lost_mirrors"] = [*lost, *(config._lost_mirrors or [])]
     stored["local_checkpoints"] = config.local_checkpoints and vars(config.local_checkpoints)
     return stored

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,9 +11,10 @@ from tune_durable.journal.names import ROOT
 from tune_durable.tune import compat, config
 from tune_durable.tune.driver.followers import goal_of
 from tune_durable.tune.driver.forking import Forking
+from tune_durable.tune.driver.leaving import hurry_exit
 from tune_durable.tune.driver.manager import DurableExperimentStateManager
+from tune_durable.tune.driver.notices import Notices
 from tune_durable.tune.driver.rewinding import Rewinder
-from tune_durable.tune.driver.signals import Signals
 from tune_durable.tune.driver.steps import PatientCallbacks
 from tune_durable.tune.resume import several
 from tune_durable.tune.resume.launch import Launch
@@ -23,8 +25,6 @@ from tune_durable.tune.worker.context import DurableStorage
 logger = logging.getLogger(__name__)
 
 stepping: ContextVar[bool] = ContextVar("stepping", default=False)
-#: Kubernetes and Slurm allow 30 s by default between SIGTERM and SIGKILL.
-_TERMINATION_PATIENCE = 20.0
 
 
 def _config_for(arguments: dict[str, Any]) -> config.Config | None:
@@ -54,7 +54,7 @@ def _durable_class(plain: Any) -> Any:
     )
 
 
-class DurableController(Forking):
+class DurableController(Forking, Notices):
     _callbacks: Any
     _stopper: Any
 
@@ -69,9 +69,7 @@ class DurableController(Forking):
         storage = DurableStorage.of(arguments["storage"], settings)
         # Ray's constructor would log any error of a resume, and then start over.
         super().__init__(**{**arguments, "storage": storage, "resume_config": None})
-        self._rays_attributes = set(vars(self))
         self._callbacks = PatientCallbacks(self._callbacks._callbacks)
-        self._signals = Signals()
         #: False from the start of Tune's handling of an event to its end.
         self._consistent = True
         #: A worker's errors that end the whole run.
@@ -106,13 +104,21 @@ class DurableController(Forking):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k in self._rays_attributes}
+        rays = compat.fields_of(compat.TuneController)
+        return {name: value for name, value in super().__getstate__().items() if name in rays}
 
     def setup_experiments(self, *arguments: Any, **keywords: Any) -> None:
         with self._checkpoint_manager.abandoning_on_error():
             super().setup_experiments(*arguments, **keywords)
         self._checkpoint_manager.start()
         self._signals.catch()
+
+    def checkpoint(self, force: bool = False, wait: bool = False) -> None:
+        try:
+            super().checkpoint(force=force, wait=wait)
+        except (KeyboardInterrupt, SystemExit):  # Tune's last one is outside any step.
+            self._close_in_haste()
+            raise
 
     def save_to_dir(self) -> None:
         self.checkpoint(force=True)
@@ -123,7 +129,8 @@ class DurableController(Forking):
         try:
             manager.start()
             super().step()
-            self._attend_to_signal()
+            if self._use_notices():
+                self._end_notice()
             if self._fatal:
                 raise self._fatal[0]
             manager.raise_if_failed()
@@ -154,9 +161,6 @@ class DurableController(Forking):
             raise error
 
     def _trial_task_failure(self, trial: Any, exception: Exception) -> None:
-        # Where SIGTERM reaches the workers too, their death is no failure of their trials.
-        self._consistent = True
-        self._attend_to_signal()
         cause = getattr(exception, "cause", None)
         if isinstance(cause, LeaseLostError | StorageFullError):
             self._fatal.append(cause)
@@ -166,40 +170,49 @@ class DurableController(Forking):
 
     def cleanup(self) -> None:
         manager = self._checkpoint_manager
-        self._signals.begin_flush()
         try:
             try:
                 manager.seal(self._consistent)
             finally:
+                self._leave_notice()
                 super().cleanup()
         finally:
             try:
+                self._close_lookout()
                 manager.close()
+            except TuneDurableError as error:
+                if self._signals.has_more_to_pass_on:  # Its handler's exit would hide the error.
+                    logger.error("%s", error)
+                raise
             finally:
                 self._signals.put_back()
-                self._signals.pass_on_rest()
+                try:
+                    self._signals.pass_on_rest()
+                finally:
+                    hurry_exit(manager.stuck_jobs, sys.exc_info()[1])
 
-    def _attend_to_signal(self) -> None:
-        if not self._signals.termination_requested:
-            return
-        self._signals.begin_flush()
+    def _end_notice(self) -> None:
+        self._tell_who_saved()
         if self._signals.termination_is_fatal:
             self._close_in_haste()
         else:
             try:
-                self._checkpoint_manager.flush_journal(_TERMINATION_PATIENCE)
+                self._checkpoint_manager.flush_journal(self._storage.config.sync_timeout)
             except TuneDurableError as error:
                 logger.error("The state could not be stored on SIGTERM. %s", error)
         self._signals.pass_on_termination()
 
     def _close_in_haste(self) -> None:
         """The process is on its way out, and an error here must not take the place of that."""
+        self._signals.start_clock()
         try:
             try:
                 self._checkpoint_manager.seal(self._consistent)
             finally:
-                self._checkpoint_manager.close(_TERMINATION_PATIENCE)
+                self._checkpoint_manager.close()
         except TuneDurableError as error:
             logger.error("%s", error)
         finally:
+            self._close_lookout()
             self._signals.put_back()
+            hurry_exit(self._checkpoint_manager.stuck_jobs, sys.exc_info()[1])

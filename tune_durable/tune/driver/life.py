@@ -9,7 +9,7 @@ From any stage after the first, `release` lets go of the experiment.
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,7 +28,7 @@ from tune_durable.tune.driver import beginning
 from tune_durable.tune.driver.followers import Goal, local_goal, make_followers
 from tune_durable.tune.driver.pace import Pace
 from tune_durable.tune.pickling import Binding
-from tune_durable.tune.resume import continuing, fork, several
+from tune_durable.tune.resume import continuing, fork, rescue, several
 from tune_durable.tune.resume.launch import Launch, Origin
 from tune_durable.tune.resume.opening import Opening
 from tune_durable.tune.resume.resumption import Resumed
@@ -53,7 +53,13 @@ class Opened:
         store = open_joined(binding.location, binding.storage.siblings)
         return cls(launch, binding, store, Opening.read(store, binding, launch))
 
-    def claim(self, search: Search, goal: Goal, meters: Mapping[str, Meter]) -> "Claimed":
+    def claim(
+        self,
+        search: Search,
+        goal: Goal,
+        meters: Mapping[str, Meter],
+        should_stop: Callable[[], bool],
+    ) -> "Claimed":
         launch, binding, store, opening = self.launch, self.binding, self.store, self.opening
         storage = binding.storage
         if opening.moment and opening.origin:
@@ -65,9 +71,11 @@ class Opened:
         )
         retention = Retention.asked_for(storage.config.keep_best, *goal)
         source = fork.prepare(opening, launch, search, binding)
-        hold = session.Claimed(store, scratch, storage.config.lease_timeout, meters)
+        hold = session.Claimed(
+            store, scratch, storage.config.lease_timeout, meters, should_stop=should_stop
+        )
         try:
-            if not opening.is_current(store):
+            if rescue.send(store, opening.moment) or not opening.is_current(store):
                 opening = Opening.read(store, binding, launch)
                 source = fork.prepare(opening, launch, search, binding)
             opening.warn_of_earlier_run(store)
@@ -241,14 +249,14 @@ class Flushed:
     capture: Capture
     is_finished: bool
 
-    def await_followers(self, deadline: float | None) -> None:
-        """Without a deadline, each has its own timeout."""
-        self.threads.flush_followers(deadline)
+    def await_followers(self) -> None:
+        """Each has its own timeout."""
+        self.threads.flush_followers(None)
         # What a follower was reading, or had yet to copy, could not be deleted before.
         if self.is_finished:
             self.capture.references.keep_best(None, None)
         later = time.monotonic() + self.capture.binding.storage.config.sync_timeout
-        self.threads.commit(Change(self.capture.references.changes(None)), deadline or later)
+        self.threads.commit(Change(self.capture.references.changes(None)), later)
 
 
 def release(hold: session.Claimed, tell: bool = True) -> None:

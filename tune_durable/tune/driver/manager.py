@@ -8,17 +8,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from tune_durable.errors import LeaseLostError, TuneDurableError
 from tune_durable.figures import Diagnosis, PhaseFigures, diagnose
+from tune_durable.threads import Job
 from tune_durable.transfer.session import new_meters
 from tune_durable.tune import compat
 from tune_durable.tune.driver.followers import Goal
 from tune_durable.tune.driver.life import Claimed, Opened, Running, Sealed, release
 from tune_durable.tune.driver.pace import Pace
+from tune_durable.tune.driver.signals import Signals
 from tune_durable.tune.pickling import Binding
+from tune_durable.tune.resume import rescue
 from tune_durable.tune.resume.launch import Launch
 from tune_durable.tune.state.capture import Loop
 from tune_durable.tune.state.parts import Search
@@ -43,6 +45,9 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
         most = math.inf if self._auto_checkpoint_enabled else self._checkpoint_period
         periods = min(self.config.commit_period, most), min(self.config.sync_period, most)
         self.pace = Pace(*periods, self._slow_sync_threshold, self.meters)
+        self.signals = Signals(self.config.preemption_grace)
+        #: The threads that were still at work when the grace ran out.
+        self.stuck_jobs: list[Job] = []
         self.in_step = False
         self._thread = threading.current_thread()
         self._errors: list[Exception] = []
@@ -63,7 +68,8 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
     def open(self, launch: Launch, search: Search, goal: Goal, look: Look) -> Claimed:
         _drop_leftovers(self._storage.experiment_fs_path)
         opened = Opened.read(launch, Binding(self._storage.location, self._storage))
-        _holders[self] = (claimed := opened.claim(search, goal, self.meters)), look
+        claimed = opened.claim(search, goal, self.meters, self.signals.time_is_up)
+        _holders[self] = claimed, look
         return claimed
 
     def start(self) -> None:
@@ -113,29 +119,31 @@ class DurableExperimentStateManager(compat.ExperimentStateManager):
             look = _holders[self][1]
             _holders[self] = run.seal(look() if consistent else None), look
 
-    def close(self, timeout: float | None = None) -> None:
+    def close(self) -> None:
         """Stores all that is left and lets go of the experiment. Raises if that falls short."""
         if not isinstance(sealed := self.stage, Sealed):
             self.abandon()
             return
         del _holders[self]
         in_flight = sys.exc_info()[1]
-        deadline = time.monotonic() + (timeout or self.config.sync_timeout)
+        deadline = time.monotonic() + self.config.sync_timeout
         try:
             if self._errors:
                 raise self._errors[0]
             flushed = sealed.flush(deadline)
             self._warn_if_slow(sealed.run)
             if sealed.hold.followers:
-                flushed.await_followers(deadline if timeout else None)
+                flushed.await_followers()
         except BaseException as error:
             release(sealed.hold, tell=False)
+            if self.signals.time_is_up():
+                self.stuck_jobs = [job for job in sealed.hold.crew.jobs if job.busy]
             if isinstance(error, LeaseLostError):
                 if not isinstance(in_flight, LeaseLostError):
                     raise
                 return
-            rescue = Path(f"{self._storage.experiment_driver_staging_path}_unsent")
-            failure = sealed.run.threads.flush_error(error, rescue)
+            folder = rescue.folder_for(sealed.hold.store, sealed.hold.lease.driver)
+            failure = sealed.run.threads.flush_error(error, folder)
             if isinstance(error, Exception):
                 raise failure from (None if isinstance(error, TuneDurableError) else error)
             logger.error("%s", failure)

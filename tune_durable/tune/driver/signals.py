@@ -1,16 +1,25 @@
-"""Lets a run store its state before SIGTERM or SIGINT take their usual course."""
+"""Lets a run store its state before SIGTERM or SIGINT take their usual course.
+
+The first SIGTERM starts the clock of the grace. A second signal, of either kind, runs it out.
+"""
 
 import inspect
+import math
 import os
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any
 
 from tune_durable.tune import compat
+from tune_durable.tune.rules.notice import Deadlines
 
-#: If the control loop is stuck for this long, the signal goes on without a flush.
-_LOOP_PATIENCE = 5.0
+_NO_DEADLINES = Deadlines(math.inf, math.inf)
+#: After a second signal: enough for a healthy store to take the last commit.
+_LAST_CHANCE = 0.5
+#: If the control loop is stuck for this long past its time, the signal goes on without it.
+_LOOP_PATIENCE = 2.0
 
 
 def _is_rays_interrupt_handler(handler: Any) -> bool:
@@ -20,9 +29,10 @@ def _is_rays_interrupt_handler(handler: Any) -> bool:
 class Signals:
     """A handler can run in the middle of anything, so ours only note that they did."""
 
-    def __init__(self) -> None:
+    def __init__(self, grace: float) -> None:
         self.termination_requested = False
-        self._interrupted = False
+        self._grace, self._deadlines = grace, _NO_DEADLINES
+        self._interrupted = self._owes_interrupt = self._is_overdue = False
         self._previous: dict[int, Any] = {}
         self._before_ray: Any = None
         self._watchdog: threading.Timer | None = None
@@ -38,54 +48,103 @@ class Signals:
             self._previous[signal.SIGINT] = signal.signal(signal.SIGINT, self._on_interrupt)
 
     @property
+    def trials_have_time(self) -> bool:
+        return time.monotonic() < self._deadlines.saves
+
+    def time_is_up(self) -> bool:
+        """Every wait for storage asks this."""
+        return time.monotonic() >= self._deadlines.storage
+
+    def start_clock(self) -> None:
+        """Unless it runs already."""
+        if self._deadlines == _NO_DEADLINES:
+            self._deadlines = Deadlines.of(time.monotonic(), self._grace)
+
+    @property
     def termination_is_fatal(self) -> bool:
         """Whether passing it on ends the process on the spot, with no chance to clean up."""
         return bool(self._previous.get(signal.SIGTERM) == signal.SIG_DFL)
 
     def pass_on_termination(self, frame: FrameType | None = None) -> None:
-        self.termination_requested = False
+        """If this returns, the notice is over. If it raises, what was left of the grace remains."""
+        self.termination_requested = self._is_overdue = False
         if self._watchdog:
             self._watchdog.cancel()
-        previous = self._previous[signal.SIGTERM]
-        if callable(previous):
-            previous(signal.SIGTERM, frame)
-        else:
-            signal.signal(signal.SIGTERM, previous)
-            signal.raise_signal(signal.SIGTERM)
-
-    def begin_flush(self) -> None:
-        if self._watchdog:
-            self._watchdog.cancel()
+        previous, started = self._previous[signal.SIGTERM], time.monotonic()
+        ours = signal.signal(signal.SIGTERM, previous)
+        try:
+            if callable(previous):
+                previous(signal.SIGTERM, frame)
+            else:
+                signal.raise_signal(signal.SIGTERM)
+        finally:
+            # How long a user's handler takes is the user's affair.
+            self._deadlines = Deadlines(0, self._deadlines.storage + time.monotonic() - started)
+            if signal.getsignal(signal.SIGTERM) == previous:
+                signal.signal(signal.SIGTERM, ours)
+        self._deadlines = _NO_DEADLINES
 
     def put_back(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
+        if self._watchdog:
+            self._watchdog.cancel()
         if signal.getsignal(signal.SIGTERM) == self._on_termination:
             signal.signal(signal.SIGTERM, self._previous[signal.SIGTERM])
         if signal.getsignal(signal.SIGINT) == self._on_interrupt:
             signal.signal(signal.SIGINT, self._before_ray)
 
+    @property
+    def has_more_to_pass_on(self) -> bool:
+        return self.termination_requested or self._owes_interrupt
+
     def pass_on_rest(self) -> None:
         """After the last flush: gives the user's handlers the signals that they have not seen."""
-        interrupted, self._interrupted = self._interrupted, False
+        owed, self._owes_interrupt = self._owes_interrupt, False
         theirs = self._before_ray
         is_users = theirs is not signal.default_int_handler and not _is_rays_interrupt_handler(
             theirs
         )
-        if interrupted and callable(theirs) and is_users:
+        if owed and callable(theirs) and is_users:
             theirs(signal.SIGINT, None)
         if self.termination_requested:
             self.pass_on_termination()
 
     def _on_termination(self, number: int, frame: FrameType | None) -> None:
-        if self.termination_requested:
+        if self._is_overdue:
             self.pass_on_termination(frame)
             return
+        if self.termination_requested or self._interrupted:
+            self._run_out()
         self.termination_requested = True
-        self._watchdog = threading.Timer(_LOOP_PATIENCE, os.kill, (os.getpid(), signal.SIGTERM))
-        self._watchdog.daemon = True
-        self._watchdog.start()
+        self.start_clock()
+        self._watch_loop()
 
     def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
-        self._interrupted = True
+        is_repeat, self._interrupted = self._interrupted, True
+        self._owes_interrupt = not is_repeat
+        if is_repeat or self.termination_requested:
+            self._run_out()
+        if is_repeat:
+            self._before_ray(number, frame)
+            return
         self._previous[signal.SIGINT](number, frame)
+        if callable(self._before_ray):  # Tune's handler has just made way for that one.
+            signal.signal(signal.SIGINT, self._on_interrupt)
+
+    def _run_out(self) -> None:
+        self._deadlines = Deadlines(
+            0, min(self._deadlines.storage, time.monotonic() + _LAST_CHANCE)
+        )
+
+    def _watch_loop(self) -> None:
+        def insist() -> None:
+            self._is_overdue = True
+            os.kill(os.getpid(), signal.SIGTERM)
+
+        if self._watchdog:
+            self._watchdog.cancel()
+        left = max(self._deadlines.storage - time.monotonic(), 0)
+        self._watchdog = threading.Timer(left + _LOOP_PATIENCE, insist)
+        self._watchdog.daemon = True
+        self._watchdog.start()

@@ -113,6 +113,7 @@ class DurableSyncConfig(config.Config):
         background_uploads: Whether `report` returns once a checkpoint is copied aside.
         keep_best: Of the finished trials, only this many keep their best and latest checkpoint.
         fork: The trials of another experiment that this one starts from.
+        preemption_grace: Seconds from a SIGTERM until the trials have saved and the driver is done.
     """
 
     def _made(self) -> None:

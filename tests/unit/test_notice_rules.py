@@ -1,0 +1,206 @@
+"""What a trial does under notice, how the grace is shared out, and what is left for a resume."""
+
+import itertools
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+from ray import cloudpickle
+
+from tests.support.drivers import environment
+from tune_durable import OptionError
+from tune_durable.journal.lease import Lease
+from tune_durable.journal.moment import Change
+from tune_durable.journal.reader import read_moment
+from tune_durable.journal.writer import JournalWriter
+from tune_durable.storage.local import LocalStore
+from tune_durable.tune import config
+from tune_durable.tune.driver import signals
+from tune_durable.tune.resume import rescue
+from tune_durable.tune.rules import notice
+from tune_durable.tune.rules.notice import Action, Deadlines, Position, Saving
+
+POSITIONS = [Position(*each) for each in itertools.product(Saving, *[(False, True)] * 2, (0, 1))]
+
+
+@pytest.mark.parametrize(
+    ("position", "action", "is_awaited"),
+    [
+        (Position(Saving.WHEN_TOLD, is_held=False, is_safe=True), Action.WAIT, True),
+        (Position(Saving.WHEN_TOLD, is_held=True, is_safe=False), Action.SAVE, True),
+        (Position(Saving.WHEN_TOLD, is_held=True, is_safe=True), Action.REST, False),
+        (Position(Saving.WHEN_TOLD, False, True, is_restoring=True), Action.WAIT, False),
+        (Position(Saving.WHEN_ASKED, is_held=True, is_safe=False), Action.STEP, True),
+        (Position(Saving.WHEN_ASKED, is_held=True, is_safe=True), Action.REST, False),
+        (Position(Saving.NEVER, is_held=False, is_safe=False), Action.WAIT, False),
+        (Position(Saving.NEVER, is_held=True, is_safe=False), Action.STEP, False),
+        (Position(Saving.NEVER, is_held=True, is_safe=True), Action.REST, False),
+    ],
+)
+def test_a_trial_saves_in_the_way_that_it_can(position, action, is_awaited):
+    assert notice.next_action(position) is action
+    assert notice.is_worth_waiting_for(position) is is_awaited
+
+
+def test_a_checkpoint_on_its_way_is_always_awaited_and_only_a_safe_trial_rests():
+    for position in POSITIONS:
+        if position.saves_in_flight:
+            assert notice.is_worth_waiting_for(position)
+            assert notice.next_action(position) is Action.WAIT
+        if notice.next_action(position) is Action.REST:
+            assert position.is_safe and position.is_held
+
+
+@pytest.mark.parametrize("grace", [0.01, 1, 10, 25, 120, 86400])
+def test_the_trials_get_most_of_the_grace_and_the_last_commit_some(grace):
+    saves, storage = Deadlines.of(0, grace)
+    assert 0.59 * grace < saves < storage < grace
+    assert grace - saves <= 5
+
+
+def test_only_a_placeholders_checkpoint_is_empty():
+    def of(state):
+        return {"_dict_checkpoint.pkl": len(cloudpickle.dumps(state))}
+
+    assert all(map(notice.is_empty, [{}, {"model": 0}, of({})]))
+    assert not any(map(notice.is_empty, [{"model": 1}, of({0: 0}), {**of({}), "model": 9}]))
+
+
+def test_the_account_stays_one_short_line():
+    assert (
+        notice.account([], {"b": 3}) == "Saved on notice: none. Not saved: b (3 step(s) to redo)."
+    )
+    assert notice.account(["a"] * 1000, {}).endswith("a and 980 more. Not saved: none.")
+
+
+@pytest.mark.parametrize("grace", [-1, "soon", None, float("nan"), True])
+def test_a_grace_that_is_no_time_is_refused(grace):
+    with pytest.raises(OptionError, match="preemption_grace must be a number of seconds"):
+        config.Config(preemption_grace=grace)
+
+
+def test_the_grace_is_stored_and_an_older_experiment_gets_the_default():
+    stored = config.to_stored(config.Config(preemption_grace=" 110 "))
+    assert config.from_stored(stored).preemption_grace == 110
+    del stored["preemption_grace"]
+    assert config.from_stored(stored).preemption_grace == 25
+
+
+def test_outside_a_trial_no_checkpoint_is_requested_and_ray_is_not_loaded():
+    code = (
+        "import sys, threading, tune_durable; print(tune_durable.checkpoint_requested(), "
+        "'ray' in sys.modules, threading.active_count())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False False 1\n"
+
+
+_LEAVING = """
+import atexit, sys, time
+atexit.register(print, "an earlier exit hook has run")
+from tests.support.s3 import Server
+from tune_durable.storage.location import locate
+from tune_durable.threads import Job
+from tune_durable.tune.driver.leaving import hurry_exit
+store = locate("bucket/exp", Server(int(sys.argv[1])).pyarrow()).open()
+job = Job("commit", lambda: store.put("file", b"x"), print)
+job.wake()
+sys.stdin.readline()
+hurry_exit([job], SystemExit(7))
+sys.exit(7)
+"""
+
+
+def test_a_request_that_hangs_does_not_keep_a_process_that_was_told_to_end():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(120)
+        command = [sys.executable, "-c", _LEAVING, str(silent.getsockname()[1])]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=environment(), **pipes) as child, silent.accept()[0]:
+            output, _ = child.communicate("\n", timeout=20)
+    assert (child.returncode, output) == (7, "an earlier exit hook has run\n")
+
+
+@pytest.fixture
+def handled():
+    calls = []
+    before = signal.signal(signal.SIGTERM, lambda *_: calls.append(True))
+    yield calls
+    signal.signal(signal.SIGTERM, before)
+
+
+def test_each_notice_has_a_grace_of_its_own_which_a_second_signal_ends(handled):
+    caught = signals.Signals(3600)
+    caught.catch()
+    for number in range(2):
+        signal.raise_signal(signal.SIGTERM)
+        assert caught.termination_requested and caught.trials_have_time
+        signal.raise_signal(signal.SIGTERM)
+        assert not caught.trials_have_time and len(handled) == number
+        caught.pass_on_termination()
+        assert not (caught.termination_requested or caught.time_is_up())
+    caught.put_back()
+    assert len(handled) == 2
+
+
+def test_a_stuck_loop_does_not_keep_the_signal_past_the_grace(handled, monkeypatch):
+    monkeypatch.setattr(signals, "_LOOP_PATIENCE", 0.05)
+    caught, limit = signals.Signals(0), time.monotonic() + 30
+    caught.catch()
+    signal.raise_signal(signal.SIGTERM)
+    while not handled and time.monotonic() < limit:
+        time.sleep(0.01)
+    caught.put_back()
+    assert handled == [True]
+
+
+@pytest.fixture
+def left_behind(tmp_path, monkeypatch):
+    """A store with steps 0 and 1, whose driver has left steps 2 and 3 on this machine."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    store = LocalStore(str(tmp_path / "exp"))
+    writer = JournalWriter(store, lease := Lease.acquire(store, 15), run=1)
+    for step in range(4):
+        (writer.commit if step < 2 else writer.stage)(Change({"step": b"%d" % step}))
+    folder = rescue.folder_for(store, lease.driver)
+    for name, data in writer.unsent:
+        LocalStore(str(folder)).put(name.path, data)
+    lease.release()
+    return store, folder
+
+
+def test_what_was_left_behind_is_sent_once(left_behind):
+    store, folder = left_behind
+    assert rescue.send(store, read_moment(store))
+    assert read_moment(store).records == {"step": b"3"}
+    assert not folder.exists() and not rescue.send(store, read_moment(store))
+
+
+def test_it_stays_unused_once_another_driver_has_gone_on(left_behind):
+    store, folder = left_behind
+    JournalWriter(store, Lease.acquire(store, 15), 1, read_moment(store)).commit(Change())
+    assert not rescue.send(store, read_moment(store))
+    assert read_moment(store).records == {"step": b"1"} and folder.exists()
+
+
+def test_it_is_not_given_to_a_copy_of_the_experiment(left_behind, tmp_path):
+    os.rename(tmp_path / "exp", tmp_path / "copy")
+    copy = LocalStore(str(tmp_path / "copy"))
+    assert not rescue.send(copy, read_moment(copy))
+    assert left_behind[1].exists()
+
+
+def test_it_never_leaves_a_gap_in_a_journal_that_was_put_back(left_behind, monkeypatch):
+    store, _ = left_behind
+    warnings = []
+    monkeypatch.setattr(
+        logging.getLogger(rescue.__name__), "warning", lambda *a: warnings.append(a)
+    )
+    store.delete([read_moment(store).head.path])
+    assert not rescue.send(store, read_moment(store))
+    assert read_moment(store).records == {"step": b"0"}
+    assert "lacks earlier ones" in warnings[0][0]

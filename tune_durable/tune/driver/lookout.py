@@ -1,0 +1,82 @@
+"""The thread that talks to Ray's head about notices, so that the control loop need not wait."""
+
+import logging
+from collections.abc import Collection
+
+import ray
+
+from tune_durable.threads import Job
+from tune_durable.tune import compat
+from tune_durable.tune.worker.board import Board
+
+logger = logging.getLogger(__name__)
+
+_PERIOD = 1.0
+_CLEARING_SECONDS = 0.5
+
+
+class Lookout:
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        #: The ids of the placement groups that have a bundle on a draining node.
+        self.draining_groups: frozenset[str] = frozenset()
+        #: The trials that poll. Known only while the driver has notice, once Ray has answered.
+        self.polling: frozenset[str] | None = None
+        #: Whether Ray has failed to answer since the driver's notice.
+        self.has_lost_head = False
+        self._to_ask: frozenset[str] = frozenset()
+        self._asked: set[str] = set()
+        self._driver_has_notice = self._is_closing = self._has_warned = False
+        self._job = Job("lookout", self._look, self._warn, _PERIOD)
+
+    def ask_to_save(self, trials: Collection[str], driver_has_notice: bool) -> None:
+        """These, and no longer any others."""
+        if not driver_has_notice:
+            self.polling, self.has_lost_head = None, False
+        to_ask = frozenset(trials)
+        if to_ask != self._to_ask or driver_has_notice != self._driver_has_notice:
+            self._to_ask, self._driver_has_notice = to_ask, driver_has_notice
+            self._job.wake()
+
+    def close(self) -> None:
+        """Clears the board, since a cluster may outlive many searches."""
+        self._is_closing = True
+        self._job.wake()
+        try:
+            self._job.wait(_CLEARING_SECONDS)
+        except Exception as error:
+            logger.debug("Some notes stay in Ray's key-value store: %r", error)
+        self._job.stop()
+
+    def _look(self) -> None:
+        if not ray.is_initialized():
+            return
+        if self._is_closing:
+            self._board.clear()
+            return
+        if self._driver_has_notice:
+            self.polling = self._board.polling()
+        to_ask = self._to_ask
+        for trial in to_ask - self._asked:
+            self._board.post_notice(trial)
+            self._asked.add(trial)
+        for trial in self._asked - to_ask:
+            self._board.withdraw_notice(trial)
+            self._asked.discard(trial)
+        if not self._driver_has_notice:
+            self.draining_groups = _groups_on(set(compat.cluster_state.get_draining_nodes()))
+
+    def _warn(self, error: Exception) -> None:
+        if self._driver_has_notice:
+            self.has_lost_head = True
+            logger.warning("Ray does not answer, so no more trials can save: %s", error)
+        elif not (self._has_warned or self._is_closing):
+            self._has_warned = True
+            logger.warning("Ray could not be asked which nodes are draining: %s", error)
+
+
+def _groups_on(nodes: set[str]) -> frozenset[str]:
+    groups = ray.util.placement_group_table() if nodes else {}
+    return frozenset(
+        name for name, group in groups.items() if nodes & {*group["bundles_to_node_id"].values()}
+    )
