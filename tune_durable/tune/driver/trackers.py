@@ -41,7 +41,7 @@ class MlflowRuns:
         callback, runs = self._callback, self._callback._trial_runs
         callback.tags = {**callback.tags, SEARCH_TAG: self._search_id, TRIAL_TAG: trial.trial_id}
         run = self._earlier.pop(trial.trial_id, None)
-        if run and (trial in runs or _has_config(run.data.params, trial.config)):
+        if run and (trial in runs or _has_values(run.data.params, trial.evaluated_params)):
             runs[trial] = run.info.run_id
             self._client.update_run(run.info.run_id, status="RUNNING")
 
@@ -69,8 +69,9 @@ class MlflowRuns:
         return runs
 
 
-def _has_config(params: Mapping[str, str], config: dict[str, Any]) -> bool:
-    return all(params.get(k, str(v)) == str(v) for k, v in flatten_dict(config).items())
+def _has_values(params: Mapping[str, str], searched: dict[str, Any]) -> bool:
+    """Constants do not count, since a path may have moved."""
+    return all(params.get(k, str(v)) == str(v) for k, v in flatten_dict(searched).items())
 
 
 def _log_new_params(
