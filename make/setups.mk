@@ -8,7 +8,8 @@ MATRIX ?= 3.10-2.36.1 3.11-2.40.0 3.12-2.49.2 3.13-newest
 $(HEAVY)/.ready: setup.cfg | env
 	test -x $(HEAVY)/bin/python || $(PYTHON) -m venv $(HEAVY)
 	$(HEAVY)/bin/python -m pip install --quiet --no-deps torch==2.13.0
-	$(INSTALL_INTO) $(HEAVY) --editable '.[test]' 'ray[rllib,train]' pillow safetensors torch==2.13.0
+	$(INSTALL_INTO) $(HEAVY) --editable '.[test]' 'ray[rllib,train]' pillow safetensors torch==2.13.0 \
+		lightning xgboost-cpu mlflow-skinny sqlalchemy alembic wandb
 	touch $@
 
 test-integrations: $(HEAVY)/.ready

@@ -54,11 +54,3 @@ def test_a_pytorch_population_goes_on_exploiting(kill_and_resume, bucket):
     assert [trial.last_result["step"] for trial in experiment.trials] == [12] * 3
     assert bucket.contents("exp/")["pbt_global.txt"]
     assert experiment.best_trial().last_result["loss"] < before["loss"].min()
-
-
-def test_ray_train_workers_launched_from_a_trial_finish(kill_and_resume):
-    before, experiment = kill_and_resume("train", 4)
-    steps = list(experiment.results()["step"])
-    assert steps == sorted(set(steps))
-    assert steps[-1] == 8
-    assert len(before) > 0

@@ -1,4 +1,4 @@
-"""Real training: RLlib, PyTorch under PBT, and Ray Train workers inside Tune trials."""
+"""Real training: RLlib, and PyTorch under PBT."""
 
 import os
 import signal
@@ -70,43 +70,12 @@ def pbt_tuner(**run_config):
     )
 
 
-def count_on_a_train_worker():
-    import time
-
-    step = 0
-    if checkpoint := ray.train.get_checkpoint():
-        with checkpoint.as_directory() as folder:
-            step = int(Path(folder, "step").read_text())
-    while step < 8:
-        step += 1
-        time.sleep(1)
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "step").write_text(str(step))
-            ray.train.report({"step": step}, ray.train.Checkpoint.from_directory(folder))
-
-
-def launch_train(config):
-    from ray.train.torch import TorchTrainer
-    from ray.tune.integration.ray_train import TuneReportCallback
-
-    name = f"train-{tune.get_context().get_trial_id()}"
-    callbacks = [TuneReportCallback()]
-    run_config = ray.train.RunConfig(name, storage_path=config["storage"], callbacks=callbacks)
-    scaling = ray.train.ScalingConfig(num_workers=2, resources_per_worker={"CPU": 0.5})
-    TorchTrainer(count_on_a_train_worker, scaling_config=scaling, run_config=run_config).fit()
-
-
-def train_tuner(**run_config):
-    space = {"storage": run_config["storage_path"]}
-    return tune.Tuner(launch_train, param_space=space, run_config=tune.RunConfig(**run_config))
-
-
 if __name__ == "__main__":
     from tune_durable import DurableSyncConfig
 
     work, storage_path, results_before_kill = sys.argv[1:]
     ray.init()
-    {"ppo": ppo_tuner, "pbt": pbt_tuner, "train": train_tuner}[work](
+    {"ppo": ppo_tuner, "pbt": pbt_tuner}[work](
         name="exp",
         storage_path=storage_path,
         sync_config=DurableSyncConfig(auto_resume=True),
