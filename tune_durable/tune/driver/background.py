@@ -220,7 +220,7 @@ class Background(Saves):
         waiting = [each for tracked in self._uploading.values() for each in tracked.uploads]
         self._capture.backlog = history.Uploads(
             len(waiting),
-            sum(each.ticket.size for each in waiting),
+            sum(size for each in waiting for size in each.ticket.files.values()),
             min((each.reported_at for each in waiting), default=None),
         )
 

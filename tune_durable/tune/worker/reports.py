@@ -31,7 +31,7 @@ class Ticket:
     """The checkpoint is copied aside, and waits for its upload."""
 
     key: str
-    size: int
+    files: dict[str, int]
     #: How long the trainable had to wait for a place in the queue.
     waited_seconds: float
 

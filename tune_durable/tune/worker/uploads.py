@@ -67,9 +67,9 @@ class Courier:
             except Exception as error:
                 announce(key, RayTaskError("upload", traceback.format_exc(), error))
 
-        size = sum(entry.size for entry in scan_local(source))
+        files = {entry.path: entry.size for entry in scan_local(source) if not entry.is_folder}
         self._queue.submit(source, work)
-        return Ticket(key, size, self._queue.waited_seconds - waited)
+        return Ticket(key, files, self._queue.waited_seconds - waited)
 
     def await_uploads(self) -> None:
         self._queue.drain()
