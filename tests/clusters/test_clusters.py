@@ -144,7 +144,7 @@ def test_a_trial_on_a_draining_node_saves_and_moves_without_a_failure(tmp_path, 
 @pytest.mark.parametrize("driver_first", [True, False])
 def test_a_signal_to_every_process_fails_no_trial_and_frees_the_lease(tmp_path, driver_first):
     spec = notices.spec_of(tmp_path)
-    durable = {"auto_resume": True, "commit_period": 3600}
+    durable = {"auto_resume": True, "commit_period": 3600, "preemption_grace": 15}
     first = Driver("local", spec, tmp_path, trainable="Patient", durable=durable)
     first.await_steps_of_each(2, 2)
     family = family_of(first.process.pid)

@@ -110,7 +110,7 @@ store = locate("bucket/exp", Server(int(sys.argv[1])).pyarrow()).open()
 job = Job("commit", lambda: store.put("file", b"x"), print)
 job.wake()
 sys.stdin.readline()
-hurry_exit([job], SystemExit(7))
+hurry_exit([job], SystemExit(7), 0)
 sys.exit(7)
 """
 
@@ -123,6 +123,24 @@ def test_a_request_that_hangs_does_not_keep_a_process_that_was_told_to_end():
         with subprocess.Popen(command, env=environment(), **pipes) as child, silent.accept()[0]:
             output, _ = child.communicate("\n", timeout=20)
     assert (child.returncode, output) == (7, "an earlier exit hook has run\n")
+
+
+_LEAVING_WITHOUT_A_HEAD = """
+import atexit, queue, sys, types
+from ray.experimental import internal_kv
+from tune_durable.tune.driver.leaving import hurry_exit
+internal_kv.global_gcs_client = types.SimpleNamespace(internal_kv_exists=queue.SimpleQueue().get)
+atexit.register(internal_kv._internal_kv_exists, b"key")
+hurry_exit([], SystemExit(7), 0)
+sys.exit(7)
+"""
+
+
+def test_nor_does_an_exit_hook_of_rays_that_waits_for_its_head():
+    done = subprocess.run(
+        [sys.executable, "-c", _LEAVING_WITHOUT_A_HEAD], capture_output=True, timeout=120
+    )
+    assert (done.returncode, done.stderr) == (7, b"")
 
 
 @pytest.fixture

@@ -12,7 +12,15 @@ from tune_durable.tune import compat
 
 PACKAGE = Path(tune_durable.__file__).parent
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
-OF_PYTHON = {"_exit", "_replace", "_asdict", "_make", "_getframe", "_make_function"}
+OF_PYTHON = {
+    "_current_frames",
+    "_exit",
+    "_replace",
+    "_asdict",
+    "_make",
+    "_getframe",
+    "_make_function",
+}
 DECLARED = {
     name
     for table in (compat.SEAMS, compat.FIELDS)

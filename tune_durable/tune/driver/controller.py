@@ -189,7 +189,7 @@ class DurableController(Forking, Notices):
                 try:
                     self._signals.pass_on_rest()
                 finally:
-                    hurry_exit(manager.stuck_jobs, sys.exc_info()[1])
+                    self._hurry_exit()
 
     def _end_notice(self) -> None:
         self._tell_who_saved()
@@ -215,4 +215,7 @@ class DurableController(Forking, Notices):
         finally:
             self._close_lookout()
             self._signals.put_back()
-            hurry_exit(self._checkpoint_manager.stuck_jobs, sys.exc_info()[1])
+            self._hurry_exit()
+
+    def _hurry_exit(self) -> None:
+        hurry_exit(self._checkpoint_manager.stuck_jobs, sys.exc_info()[1], self._signals.deadline)

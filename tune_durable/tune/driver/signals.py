@@ -55,6 +55,10 @@ class Signals:
         """Every wait for storage asks this."""
         return time.monotonic() >= self._deadlines.storage
 
+    @property
+    def deadline(self) -> float:
+        return self._deadlines.storage
+
     def start_clock(self) -> None:
         """Unless it runs already."""
         if self._deadlines == _NO_DEADLINES:
