@@ -13,6 +13,7 @@ from tests.support import checks, driven, formats, searches
 from tests.support.searches import api
 from tests.support.stored import command
 from tune_durable import DurableSyncConfig, Fork, OptionError, ResumeError, open_experiment
+from tune_durable.storage.s3_parts import S3Parts
 from tune_durable.tune.resume.fork_source import Source
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -104,6 +105,21 @@ def test_keep_best_takes_effect_on_a_finished_search_of_the_first_release(tmp_pa
     assert steps_kept(place) == {0.3: [], 0.5: [], 0.7: [2]}
 
 
+def test_checkpoints_that_an_earlier_run_shares_with_an_adopted_one_stay(tmp_path):
+    place = formats.copy_of("finished", tmp_path)
+    (state,) = place.glob("experiment_state-*.json")
+    shutil.copy(state, place / "experiment_state-2099-01-01_00-00-00.json")  # Plain Ray's name.
+    with pytest.raises(ResumeError, match="Plain Ray has continued"):
+        tune_durable.prune(place, 1, confirm=True)
+    tune_durable.install(DurableSyncConfig(keep_best=1))
+
+    searches.restore({}, place).fit()
+
+    assert open_experiment(place).run == 2
+    assert tune_durable.prune(place, 1, confirm=True).bytes == 0
+    assert steps_kept(place) == {0.3: [2], 0.5: [2], 0.7: [2]}
+
+
 def forked(root, fork, steps=5, spec=(), callbacks=(), **options):
     spec = {"grid": [7, 8], **dict(spec), "config": {"steps": steps, "every": 1}}
     return searches.tuner_of(spec, root, DurableSyncConfig(fork=fork, **options), None, callbacks)
@@ -168,6 +184,116 @@ def test_a_fork_that_is_killed_in_its_copy_then_interrupted_and_moved_ends_the_s
     assert tuner._local_tuner._run_config.callbacks[0].results == 6
     assert {x: kept[-1] for x, kept in steps_kept(tmp_path / "b/exp").items()} == {0.3: 5, 0.7: 5}
     assert len(list((tmp_path / "b/exp").glob("train_*"))) == 2
+
+
+def test_a_fork_in_a_bucket_has_the_server_copy_and_restores_without_its_script(
+    bucket, tmp_path, monkeypatch
+):
+    spec = {"grid": [0.3], "config": {"steps": 1, "weights": 12 << 20}}
+    searches.tuner_of(spec, bucket.uri("old"), DurableSyncConfig()).fit()
+    before, copied, copy = bucket.contents("old/"), [], S3Parts.copy
+    monkeypatch.setattr(S3Parts, "copy", lambda *given: copied.append(given) or copy(*given))
+    fork, spec = Fork(bucket.uri("old/exp"), best=1), {"config": {"steps": 3, "weights": 1}}
+
+    with pytest.raises(tune.TuneError, match="Interrupted"):
+        stop = [searches.At(1, searches.interrupt)]
+        searches.tuner_of(spec, bucket.uri("new"), DurableSyncConfig(fork=fork), None, stop).fit()
+
+    assert copied
+    assert bucket.contents("old/") == before
+    checks.assert_no_credentials(bucket.contents("new/"))
+    place = checks.write_files(bucket.contents("new/"), tmp_path) / "exp"
+    searches.restore(spec, place).fit()
+    checks.assert_each_step_once(place, trials=1, steps=3)
+    assert command("verify", place, "--deep").code == 0
+
+
+def test_a_fork_of_an_interrupted_search_has_its_own_scheduler_objects_and_stop(tmp_path):
+    source = formats.copy_of("pbt", tmp_path)
+    old = open_experiment(source)
+    states = [(source / t.latest_checkpoint / "state.json").read_text() for t in old.trials]
+
+    trials = tune.run(
+        searches.Trainer,
+        name="exp",
+        storage_path=tmp_path / "new",
+        config={"steps": 99, "pause": 0, "data": Path("/data")},
+        stop={"training_iteration": 4},
+        scheduler=searches.SCHEDULERS["pbt"](),
+        sync_config=DurableSyncConfig(fork=Fork(source, trials=[t.id for t in old.trials])),
+        metric="score",
+        mode="max",
+        reuse_actors=True,
+        verbose=0,
+    ).trials
+
+    by_id = {trial.trial_id: trial for trial in trials}
+    for parent, state in zip(old.trials, states, strict=True):
+        trial = by_id[parent.id]
+        assert (
+            checks.checkpoints_of(Path(trial.path))[0].joinpath("state.json").read_text() == state
+        )
+        assert (trial.last_result["step"], trial.config["data"]) == (4, Path("/data"))
+    assert command("verify", tmp_path / "new/exp").code == 0
+
+
+def advance_by_hand(run, trial):
+    run.report(trial)
+    folder = Path(trial.path, f"checkpoint_{trial.storage.current_checkpoint_index + 1:06d}")
+    checks.write_files({"model": f"{trial.trial_id} {folder.name[-1]}".encode()}, folder)
+    run.checkpoint(trial)
+    run.flush()
+    run.manager.stage.threads.flush_deletes(float("inf"))
+
+
+def fork_that_has_met_its_stop(root, fork):
+    """It starts no actor. Returns what its one trial's checkpoint holds, and its rows."""
+    config, stop = DurableSyncConfig(fork=fork), {"training_iteration": 1}
+    tune.run(searches.train, name="exp", storage_path=root, sync_config=config, stop=stop)
+    experiment = open_experiment(root / "exp")
+    assert command("verify", root / "exp", "--deep").code == 0
+    model = root / "exp" / experiment.trials[0].latest_checkpoint / "model"
+    return model.read_text(), len(experiment.results())
+
+
+def test_a_fork_takes_along_a_checkpoint_that_its_trial_has_borrowed(tmp_path):
+    run = driven.Driven(tmp_path, DurableSyncConfig())
+    donor, borrower = run.start_trial(), run.start_trial()
+    for trial in donor, borrower, borrower:
+        advance_by_hand(run, trial)
+    manager = borrower.run_metadata.checkpoint_manager
+    manager._latest_checkpoint_result = donor.latest_checkpoint_result  # As PBT does.
+    run.controller._mark_trial_to_checkpoint(borrower)
+    run.controller.cleanup()
+
+    fork = Fork(tmp_path / "exp", trials=borrower.trial_id)
+
+    assert fork_that_has_met_its_stop(tmp_path / "new", fork) == (f"{donor.trial_id} 0", 2)
+
+
+def test_a_fork_of_a_running_search_takes_the_next_checkpoint_if_one_is_deleted_under_it(
+    tmp_path, monkeypatch
+):
+    run, copy = driven.Driven(tmp_path, DurableSyncConfig(), keep=1), Source.copy
+    advance_by_hand(run, trial := run.start_trial())
+
+    def overtaken(*given):
+        monkeypatch.undo()
+        advance_by_hand(run, trial)
+        return copy(*given)
+
+    monkeypatch.setattr(Source, "copy", overtaken)
+    fork = Fork(tmp_path / "exp", best=1, metric="metric_0", mode="max")
+
+    assert fork_that_has_met_its_stop(tmp_path / "new", fork) == (f"{trial.trial_id} 1", 2)
+    run.controller.cleanup()
+
+
+def test_an_interrupted_search_that_was_pruned_resumes_as_if_undisturbed(tmp_path):
+    place = formats.copy_of("asha-optuna", tmp_path)
+    assert tune_durable.prune(place, 1, confirm=True).checkpoints
+    searches.restore({}, place).fit()
+    assert formats.rows_by_trial(place) == formats.undisturbed("asha-optuna", 1)
 
 
 @pytest.mark.parametrize("auto_resume", [False, True])
