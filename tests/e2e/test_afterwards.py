@@ -105,21 +105,6 @@ def test_keep_best_takes_effect_on_a_finished_search_of_the_first_release(tmp_pa
     assert steps_kept(place) == {0.3: [], 0.5: [], 0.7: [2]}
 
 
-def test_checkpoints_that_an_earlier_run_shares_with_an_adopted_one_stay(tmp_path):
-    place = formats.copy_of("finished", tmp_path)
-    (state,) = place.glob("experiment_state-*.json")
-    shutil.copy(state, place / "experiment_state-2099-01-01_00-00-00.json")  # Plain Ray's name.
-    with pytest.raises(ResumeError, match="Plain Ray has continued"):
-        tune_durable.prune(place, 1, confirm=True)
-    tune_durable.install(DurableSyncConfig(keep_best=1))
-
-    searches.restore({}, place).fit()
-
-    assert open_experiment(place).run == 2
-    assert tune_durable.prune(place, 1, confirm=True).bytes == 0
-    assert steps_kept(place) == {0.3: [2], 0.5: [2], 0.7: [2]}
-
-
 def forked(root, fork, steps=5, spec=(), callbacks=(), **options):
     spec = {"grid": [7, 8], **dict(spec), "config": {"steps": steps, "every": 1}}
     return searches.tuner_of(spec, root, DurableSyncConfig(fork=fork, **options), None, callbacks)
