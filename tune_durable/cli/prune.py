@@ -19,8 +19,11 @@ class Dialogue(ExitStack):
     def __init__(self, yes: bool, as_json: bool) -> None:
         super().__init__()
         self._yes, self._as_json = yes, as_json
+        # After a kill this takes a while: the last driver's heartbeat is listened for.
+        self.enter_context(progress.waiting("Checking that nothing runs, and making a plan"))
 
     def confirm(self, plan: "Plan") -> bool:
+        self.close()
         has_any = bool(plan.checkpoints or plan.leftovers)
         if not self._as_json:
             _show_plan(plan)
