@@ -11,6 +11,8 @@ PHASES = ("capture", "queue", "commit", "view", "checkpoint upload", "delete", "
 _LARGEST_KEPT = 5
 # About what one connection to a cloud store moves in the time of a round trip.
 _BULK_BYTES = 1 << 20
+# A first capture can take this long without anything being wrong.
+_HARMLESS_CAPTURE = 0.25
 
 
 @dataclass
@@ -169,8 +171,10 @@ def diagnose(figures: Mapping[str, PhaseFigures], phase: str | None = None) -> D
         parts.append(f"{format_bytes(slow.saved_bytes)} had not changed, and were not sent again")
     if slow.waited_seconds:
         parts.append(f"training waited {slow.waited_seconds:.1f} s for it")
+    is_harmless = cause == "pickling" and slow.slowest_round < _HARMLESS_CAPTURE
+    remedy = "That is too little to matter." if is_harmless else _REMEDIES[cause]
     message = (
         f"The slowest phase is {phase}: {slow.seconds:.1f} s in {slow.rounds} rounds, the longest "
-        f"{slow.slowest_round:.1f} s; {'; '.join(parts)}. {_REMEDIES[cause]}"
+        f"{slow.slowest_round:.1f} s; {'; '.join(parts)}. {remedy}"
     )
     return Diagnosis(phase, cause, item, message)
