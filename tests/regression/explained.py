@@ -45,9 +45,9 @@ EXPLAINED = {
         "alone, still one for each session.",
     ),
     "test_tuner_restore.py::test_tuner_restore_from_cloud_manual_path": Difference(
-        r"st_size != ",
-        "It expects the state file's size to change when a finished experiment is restored. Ours "
-        "holds none of the controller's private fields, so the new file is as long as the old.",
+        r"_durable\d+\.json' != 'experiment_state",
+        "It expects a new state file when a finished experiment is restored. Nothing has changed "
+        "then, so we write no state again.",
     ),
     "test_tuner_restore.py::test_tuner_restore_from_moved_experiment_path": Difference(
         r"'checkpoint_000003' != 'checkpoint_000001'",

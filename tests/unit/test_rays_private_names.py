@@ -21,9 +21,10 @@ OF_PYTHON = {
     "_getframe",
     "_make_function",
 }
+OF_OPTUNA = {"_study_id"}
 DECLARED = {
     name
-    for table in (compat.SEAMS, compat.FIELDS)
+    for table in (compat.SEAMS, compat.FIELDS, compat.INTEGRATIONS)
     for owners in table.values()
     for names in owners.values()
     for name in names.split()
@@ -69,7 +70,7 @@ def inherited_from_ray(path, name):
 
 
 def undeclared(sources):
-    ours, rays, used = set(OF_PYTHON), set(), set()
+    ours, rays, used = OF_PYTHON | OF_OPTUNA, set(), set()
     for path, tree in sources.items():
         used.update(names_in(tree) if path.name != "compat.py" else ())
         for node in ast.walk(tree):
@@ -104,3 +105,11 @@ def test_a_ray_whose_objects_lack_a_field_is_refused(monkeypatch):
     monkeypatch.setattr(compat.TuneController, "__init__", lambda self: None)
     with pytest.raises(tune_durable.UnsupportedRayError, match=r"lacks .*TuneController\._"):
         compat.check_ray()
+
+
+def test_an_integration_is_checked_once_it_is_in_use(monkeypatch):
+    integration = importlib.import_module("ray.air._internal.mlflow")
+    compat.check_integrations()
+    monkeypatch.delattr(integration._MLflowLoggerUtil, "_get_client")
+    with pytest.raises(tune_durable.UnsupportedRayError, match="_get_client"):
+        compat.check_integrations()

@@ -348,7 +348,7 @@ def test_the_state_file_costs_no_more_than_the_commits_and_is_exact_at_the_end(t
     store.put = lambda path, data: sent.append(len(data) // part)
     view = View(tmp_path, store, lambda: None)
     for trials in range(1, 101):
-        view.take_state({"state": lambda trials=trials: bytes(trials * part)}, 4 * part)
+        view.take_state({"state": lambda trials=trials: bytes(trials * part)}, 16 * part)
         view.publish(periodic=True)
     view.publish(everything=True)
     assert sent == [1, 2, 3, 4, 5, 10, 20, 40, 80, 100]

@@ -8,7 +8,7 @@ import inspect
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -18,6 +18,7 @@ from tune_durable.errors import UnsupportedRayError
 
 OLDEST_RAY, NEWEST_TESTED_RAY = (2, 36), (2, 61)
 
+Table = dict[str, dict[str, str]]
 #: What we subclass, replace or call, as `module: {owner: "attribute ..."}`.
 SEAMS = {
     "ray.tune.execution.tune_controller": {
@@ -29,7 +30,8 @@ SEAMS = {
         "_process_trial_failure _trial_task_failure _requeue_trial _checkpoint_trial_if_needed "
         "_queue_decision _execute_action _stop_experiment_if_needed _wrapped "
         "_cleanup_stopping_actors _maybe_execute_queued_decision _on_saving_result "
-        "_schedule_trial_task _try_recover _maybe_cache_trial_actor on_step_begin",
+        "_schedule_trial_task _try_recover "
+        "_process_trial_results _maybe_cache_trial_actor on_step_begin",
     },
     "ray.tune.execution.experiment_state": {
         "_ExperimentCheckpointManager": "sync_up_experiment_state on_trial_checkpoint",
@@ -115,6 +117,7 @@ FIELDS = {
     },
     "ray.tune.search": {
         "BasicVariantGenerator": "_iterators _trial_generator",
+        "ConcurrencyLimiter": "_limit_concurrency",
         "SearchGenerator": "_counter _finished _total_samples",
     },
     "ray.tune.schedulers": {
@@ -122,6 +125,12 @@ FIELDS = {
         "ResourceChangingScheduler": "_base_scheduler",
     },
     "ray.tune.stopper": {"CombinedStopper": "_stoppers"},
+}
+#: Those of Ray's integrations, which only a script that uses one imports.
+INTEGRATIONS = {
+    "ray.tune.search.optuna.optuna_search": {"OptunaSearch": "_ot_study _ot_trials"},
+    "ray.air.integrations.mlflow": {"MLflowLoggerCallback": "_trial_runs"},
+    "ray.air._internal.mlflow": {"_MLflowLoggerUtil": "_get_client"},
 }
 #: Variables of `tune.run` that the controller is not given.
 _RUN_VARIABLES = (
@@ -135,13 +144,16 @@ _RUN_VARIABLES = (
 
 
 def fields_of(owner: Any) -> set[str]:
-    """An object's attributes show before there is one: in the code of its constructors."""
-    codes = (getattr(inspect.unwrap(each.__init__), "__code__", None) for each in owner.__mro__)
+    """An object's attributes show before there is one: in the code that sets it up."""
+    methods = (
+        getattr(each, name, None) for each in owner.__mro__ for name in ("__init__", "setup")
+    )
+    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in methods if each)
     return {name for code in codes if code for name in (*code.co_names, *code.co_varnames)}
 
 
-def missing_seams() -> Iterator[str]:
-    for module_name, owners in [*SEAMS.items(), *FIELDS.items()]:
+def missing_seams(tables: Iterable[Table]) -> Iterator[str]:
+    for module_name, owners in (pair for table in tables for pair in table.items()):
         try:
             module = importlib.import_module(module_name)
         except ImportError as error:
@@ -149,7 +161,9 @@ def missing_seams() -> Iterator[str]:
             continue
         for owner_name, names in owners.items():
             owner = getattr(module, owner_name, None) if owner_name else module
-            known = fields_of(owner) if owner and owners is FIELDS.get(module_name) else dir(owner)
+            known = dir(owner)
+            if owner and owners is not SEAMS.get(module_name):
+                known += fields_of(owner)
             absent = [name for name in names.split() if name not in known]
             yield from (".".join(filter(None, [module_name, owner_name, n])) for n in absent)
             if module_name == "ray.tune.tune" and not absent:
@@ -157,17 +171,22 @@ def missing_seams() -> Iterator[str]:
                 yield from (f"tune.run's {name}" for name in _RUN_VARIABLES if name not in known)
 
 
-def check_ray() -> None:
+def check_ray(tables: Iterable[Table] = (SEAMS, FIELDS)) -> None:
     version = tuple(int(part) for part in re.findall(r"\d+", ray.__version__)[:2])
     oldest, newest = (".".join(map(str, each)) for each in (OLDEST_RAY, NEWEST_TESTED_RAY))
     advice = f"Install a Ray from {oldest} to {newest}, or a newer tune_durable."
     if version < OLDEST_RAY:
         raise UnsupportedRayError(f"Ray {ray.__version__} is too old for tune_durable. {advice}")
-    if missing := list(missing_seams()):
+    if missing := list(missing_seams(tables)):
         raise UnsupportedRayError(
             f"Ray {ray.__version__} lacks {', '.join(missing[:3])}, which tune_durable needs. "
             f"{advice}"
         )
+
+
+def check_integrations() -> None:
+    """For the start of a search, when the script has imported those that it uses."""
+    check_ray([{name: owners for name, owners in INTEGRATIONS.items() if name in sys.modules}])
 
 
 check_ray()
@@ -216,6 +235,8 @@ UNRESOLVED_CONFIG = "_Trial__unresolved_config"
 #: Older Rays leave this chain in the searcher's state. It holds each iterator a second time, and
 #: a resume would advance that copy.
 TRIAL_CHAIN = "_trial_iter"
+#: Older Rays do not note which trials they have told Optuna of.
+TOLD_TO_OPTUNA = "_completed_trials"
 PICKLE_FALLBACK = {"_type": "CLOUDPICKLE_FALLBACK"}
 
 # Up to 2.42, Tune's own SyncConfig only raises, and Train's is the one to use.

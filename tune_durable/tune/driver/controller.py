@@ -61,6 +61,7 @@ class DurableController(Forking, Notices):
     def __init__(self, **arguments: Any) -> None:
         settings = _config_for(arguments)
         assert settings
+        compat.check_integrations()
         launch = Launch.find(
             arguments["storage"],
             arguments.get("resume_config"),

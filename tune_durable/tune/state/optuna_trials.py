@@ -6,6 +6,7 @@ from typing import Any
 
 from ray.tune.search import ConcurrencyLimiter
 
+from tune_durable.tune import compat
 from tune_durable.tune.state.searcher import searchers_inside
 
 
@@ -25,7 +26,8 @@ def expect_again(algorithm: Any, trial_id: str) -> None:
         if limiter._limit_concurrency and (is_batched or trial_id not in limiter.live_trials):
             limiter.live_trials.add(trial_id)
             limiter.num_unfinished_live_trials += 1
-    if trial_id in getattr(searcher, "_completed_trials", ()):
+    told: set[str] = getattr(searcher, compat.TOLD_TO_OPTUNA, set())
+    if trial_id in told:
         trials = importlib.import_module("optuna.trial")
         study, ended = searcher._ot_study, searcher._ot_trials[trial_id]
         again = trials.create_trial(
@@ -34,4 +36,4 @@ def expect_again(algorithm: Any, trial_id: str) -> None:
         # `Study.ask` would hand out whichever preset point is still waiting.
         number = study._storage.create_new_trial(study._study_id, template_trial=again)
         searcher._ot_trials[trial_id] = trials.Trial(study, number)
-        searcher._completed_trials.remove(trial_id)
+        told.remove(trial_id)
