@@ -68,13 +68,14 @@ class Meter:
     def add_round(self, seconds: float) -> None:
         self.add(PhaseFigures(rounds=1, seconds=seconds, slowest_round=seconds))
 
-    def add_request(self, seconds: float, path: str, size: int) -> None:
+    def add_request(self, seconds: float, path: str, size: int, copied: int = 0) -> None:
         self.add(
             PhaseFigures(
                 requests=1,
                 request_seconds=seconds,
-                bulk_seconds=seconds if size >= _BULK_BYTES else 0.0,
+                bulk_seconds=seconds if size + copied >= _BULK_BYTES else 0.0,
                 bytes=size,
+                saved_bytes=copied,
                 largest={path: size},
             )
         )

@@ -251,6 +251,5 @@ class _RetryingParts(Parts):
         started = self._store.clock.monotonic()
         tag = copy()
         seconds = self._store.clock.monotonic() - started
-        saved = len(data) if tag else 0
-        self._store.meter.add(PhaseFigures(requests=1, request_seconds=seconds, saved_bytes=saved))
+        self._store.meter.add_request(seconds, "", 0, copied=len(data) if tag else 0)
         return tag
