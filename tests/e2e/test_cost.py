@@ -71,7 +71,8 @@ def test_opening_takes_a_few_requests_however_many_trials(here, bucket):
 
 @pytest.mark.parametrize("way", ["bare", "install", "auto_resume"])
 def test_restoring_a_finished_search_writes_no_state(here, bucket, way):
-    spec, config = {"samples": 2, "keep": 1}, DurableSyncConfig(auto_resume=True)
+    spec = {"samples": 2, "keep": 1, "config": {"steps": 12}}
+    config = DurableSyncConfig(auto_resume=True, commit_period=0)
     searches.tuner_of(spec, bucket.name, config, bucket.server.pyarrow()).fit()
     tune_durable.install() if way == "install" else tune_durable.uninstall()
     with Proxy(bucket.server.port) as proxy:
@@ -83,7 +84,7 @@ def test_restoring_a_finished_search_writes_no_state(here, bucket, way):
                 spec, f"{bucket.name}/exp", storage_filesystem=filesystem
             ).fit()
 
-    assert [len(result.metrics_dataframe) for result in results] == [4, 4]
+    assert [len(result.metrics_dataframe) for result in results] == [12, 12]
     writes = [line for line in proxy.requests if not line.startswith(("GET", "HEAD"))]
     assert writes == [line for line in writes if "/claims/" in line or "/beats/" in line]
     assert len(proxy.requests) <= 100

@@ -20,6 +20,8 @@ class Compaction:
 
     #: The most commits and digests that follow a snapshot.
     most_commits: int = 48
+    #: The same for a finished run, which each way of restoring it reads several times.
+    most_at_rest: int = 10
     #: Below this, commits that outweigh their snapshot are still too cheap to bother with.
     least_bytes: int = 4 << 20
     segment_bytes: int = 32 << 20

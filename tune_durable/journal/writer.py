@@ -110,12 +110,14 @@ class JournalWriter:
                     self._acknowledged = name.sequence
                 self._state.notify_all()
 
-    def compact_if_due(self) -> None:
+    def compact_if_due(self, at_rest: bool = False) -> None:
+        """`at_rest`: no more commits are expected, and from now on it is only read."""
         if not (chain := self._chain) or self.moment.head.kind != COMMIT:
             return
         # Each driver begins with one more segment, and may not live until a compaction is due.
         inherited = not self._has_compacted and self._segments.mergeable(self.moment.segments)
-        if not (chain.is_due or inherited):
+        settles = at_rest and len(chain.links) > self._compaction.most_at_rest
+        if not (chain.is_due or inherited or settles):
             return
         self.send()  # Merging reads segments back.
         try:
@@ -124,7 +126,7 @@ class JournalWriter:
             self._lease.check()  # If a successor has pruned them, that is the news.
             raise
         with self._state:
-            if chain.wants_snapshot:
+            if chain.wants_snapshot or settles:
                 self._stage_snapshot(self.moment, merged, self.moment.head.sequence)
             else:
                 self._stage_digest(chain, merged)

@@ -200,7 +200,8 @@ class Running:
         if any(k.startswith(records.CHECKPOINT) and v for k, v in batch.change.records.items()):
             for job in self.claimed.followers:
                 job.wake()
-        self.writer.compact_if_due()
+        has_news = records.RUN in batch.change.records
+        self.writer.compact_if_due(has_news and records.read_run(self.writer.moment).finished)
         try:
             self.writer.prune()
         except StorageError as error:
