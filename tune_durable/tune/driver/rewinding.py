@@ -48,7 +48,7 @@ class Rewinder:
         rows = _read_rows(Path(trial.local_path, layout.RESULT_FILE))
         if len(rows) != progress.logged:  # Tune's JSON logger is switched off.
             rows = [{}] * progress.logged
-        first = _reported(result)
+        first = as_logged(result)
         # Without a checkpoint Tune counts from 1, so any other number is the trainable's own.
         if trial.checkpoint or result.get(TRAINING_ITERATION) == 1:
             first.pop(TRAINING_ITERATION, None)
@@ -118,7 +118,7 @@ def _read_rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in log.splitlines()]
 
 
-def _reported(result: dict[str, Any]) -> dict[str, Any]:
+def as_logged(result: dict[str, Any]) -> dict[str, Any]:
     """What of a result the trainable may have chosen, as the log would hold it."""
     chosen = {k: v for k, v in result.items() if k == TRAINING_ITERATION or k not in _TUNES_KEYS}
     reported: dict[str, Any] = json.loads(json.dumps(chosen, cls=compat.ResultEncoder))

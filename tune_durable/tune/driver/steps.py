@@ -9,7 +9,7 @@ from ray.tune.schedulers import TrialScheduler
 from ray.tune.stopper import CombinedStopper, FunctionStopper
 from ray.tune.utils import flatten_dict
 
-from tune_durable.tune.driver.rewinding import Rewinder
+from tune_durable.tune.driver.rewinding import Rewinder, as_logged
 from tune_durable.tune.driver.trackers import Trackers
 from tune_durable.tune.rules import restart
 from tune_durable.tune.state import optuna_trials
@@ -93,7 +93,8 @@ class Steps(Trackers):
             self._note_place(tracked)
         if is_step and progress.iteration_offset:
             result[TRAINING_ITERATION] += progress.iteration_offset
-        to_come = restart.repeats_after(progress.repeats, result) if is_step else None
+        may_repeat = is_step and progress.repeats
+        to_come = restart.repeats_after(progress.repeats, as_logged(result)) if may_repeat else None
         is_decided = to_come == [] and progress.pending == TrialScheduler.STOP
         progress.logged += is_step
         if to_come is not None and (is_decided or not _meets_stop(trial, result, self._stopper)):
