@@ -1,4 +1,4 @@
-"""Turns the samples into the table and the chart of docs/performance.md."""
+"""Turns the samples into the tables of docs/performance.md, and a chart."""
 
 import statistics
 from html import escape
