@@ -19,6 +19,7 @@ from tune_durable import DurableSyncConfig
 from tune_durable.cli.app import run as command_line
 from tune_durable.commands.status import read_status
 from tune_durable.storage.location import locate
+from tune_durable.transfer.upload_marks import UploadMark
 from tune_durable.tune.resume.export import export_experiment
 
 BACKGROUND = {"background_uploads": True, "commit_period": 0.1}
@@ -210,4 +211,23 @@ def test_frozen_weights_are_sent_once_also_across_a_resume(here, bucket):
     opened = tune_durable.open_experiment(bucket.uri("exp"))
     assert opened.uploads.reused_bytes == 3 << 20
     assert opened.figures["checkpoint upload"].bytes < 2 << 20
+    assert command_line(["verify", "--deep", bucket.uri("exp")]) == 0
+
+
+def test_in_a_bucket_keep_best_and_prune_delete_only_on_proof(here, bucket, tmp_path):
+    spec = {"grid": [0.3, 0.9, 0.5], "config": {"steps": 2}}
+    config = DurableSyncConfig(keep_best=1, **BACKGROUND)
+    results = searches.tuner_of(spec, bucket.name, config, bucket.server.pyarrow()).fit()
+    assert [result.checkpoint is not None for result in results] == [False, True, False]
+    [kept] = stored(bucket, tmp_path / "before").glob("*/checkpoint_*")
+    assert kept.parent.name == Path(results[1].path).name
+
+    # A mark alone is no proof: the journal does not say that the trial gave this number up.
+    marked, by_hand = (f"{kept.parent.name}/checkpoint_00000{n}" for n in (7, 8))
+    for name in f"{marked}/half", UploadMark(marked, 1).path, f"{by_hand}/model":
+        bucket.server.client().put_object(Bucket=bucket.name, Key=f"exp/{name}", Body=b"")
+    assert command_line(["prune", bucket.uri("exp"), "--keep-best", "1", "--yes"]) == 0
+
+    left = sorted(stored(bucket, tmp_path / "after").glob("*/checkpoint_*"))
+    assert [each.name for each in left] == [kept.name, "checkpoint_000007", "checkpoint_000008"]
     assert command_line(["verify", "--deep", bucket.uri("exp")]) == 0
