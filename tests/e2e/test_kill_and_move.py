@@ -10,6 +10,7 @@ from tests.support import checks
 from tests.support.s3 import SECRET_KEY
 from tune_durable.journal.reader import read_files, read_moment
 from tune_durable.storage.local import LocalStore
+from tune_durable.storage.local_files import TEMPORARY_PREFIX
 
 GRID = {"grid": [0.1, 0.2, 0.3, 0.4], "at_once": 2, "config": {"steps": 6, "pause": 0.15}}
 KILL = {"after": 8, "delay": 0.1}
@@ -60,10 +61,12 @@ def test_a_resume_completes_a_final_flush_that_was_killed(drive, tmp_path, stage
     spec, experiment = {"grid": [0.1, 0.2], "at_once": 1, "keep": 1}, tmp_path / "exp"
     drive(spec, tmp_path, kill_before=stage).die()
     assert b"load_tuner" in (experiment / "tuner.pkl").read_bytes()
+    (half_written := checks.trial_folders(experiment)[0] / f"{TEMPORARY_PREFIX}0123").touch()
 
     second = drive(spec, experiment, mode="restore", durable=None).succeed()
 
     assert second.steps == []
+    assert not half_written.exists()
     checks.assert_each_step_once(experiment, trials=2, steps=4)
     assert [len(checks.checkpoints_of(each)) for each in checks.trial_folders(experiment)] == [1, 1]
     checks.assert_is_finished_tuner((experiment / "tuner.pkl").read_bytes())

@@ -1,6 +1,8 @@
 """Single rounds of a mirror and of local copies: what they cost, and what damage does to them."""
 
 import json
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -13,7 +15,9 @@ from tune_durable.journal import records
 from tune_durable.journal.moment import Change, Edit
 from tune_durable.journal.names import ROOT
 from tune_durable.journal.reader import read_moment
+from tune_durable.storage.local_files import TEMPORARY_PREFIX
 from tune_durable.storage.location import locate
+from tune_durable.transfer.checkpoint_remains import transit_folder
 from tune_durable.transfer.ledger import Ledger
 from tune_durable.transfer.local_checkpoints import LocalFollower
 from tune_durable.transfer.replica import Replica
@@ -178,3 +182,23 @@ def test_a_ledger_of_the_first_release_goes_on_past_a_line_that_was_cut(tmp_path
     file.write_bytes(file.read_bytes() + b'\n{"removed": ["a/1"')
     Ledger(file).note(copies=["a/3"])
     assert (Ledger(file).copies, Ledger(file).best) == ({"a/1", "a/3"}, [("a/1", 3)])
+
+
+def test_a_download_that_was_killed_is_cleared_away_and_a_live_one_stays(tmp_path):
+    run, follow, models = Followed(), local(tmp_path, "latest"), tmp_path / "models"
+    begin = "import pathlib, sys; from tune_durable.transfer.checkpoint_remains import *; "
+    begin += "(transit_folder(pathlib.Path(sys.argv[1])) / 'half').mkdir(parents=True)"
+    subprocess.run([sys.executable, "-c", begin, models], check=True)
+    (live := transit_folder(models)).mkdir()
+    assert len(list(models.glob(f"{TEMPORARY_PREFIX}*"))) == 2
+    run.save("a", 1)
+    run.round(follow)
+    assert list(models.glob(f"{TEMPORARY_PREFIX}*")) == [live]
+
+
+def test_a_mirror_clears_away_what_a_killed_driver_was_writing(tmp_path):
+    (half := tmp_path / f"a/{TEMPORARY_PREFIX}0123456789ab").parent.mkdir()
+    half.touch()
+    Followed(1).round(Mirrored(locate(tmp_path).open()))
+    assert read_moment(locate(tmp_path).open())
+    assert not half.exists()

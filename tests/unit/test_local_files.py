@@ -2,6 +2,8 @@ import errno
 import os
 import resource
 import shutil
+import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,10 +15,12 @@ from tests.support.denials import check_that_two_drivers_outlast_denials, denyin
 from tests.support.fakes import FakeClock
 from tests.support.journals import advance, step_of, take_over
 from tune_durable.errors import StorageError, StorageFullError, UnsafePathError
+from tune_durable.journal.joined import open_joined
 from tune_durable.journal.moment import Change
 from tune_durable.journal.reader import read_moment
 from tune_durable.storage import local_files
 from tune_durable.storage.location import locate
+from tune_durable.transfer.checkpoint_remains import abort_abandoned
 
 
 @pytest.fixture
@@ -182,3 +186,25 @@ def test_a_mount_that_drops_away_is_waited_for_and_not_recreated(store, root, tm
     store.clock.on_sleep = lambda: os.rename(tmp_path / "away", root)
     store.put("trial/new", b"x")
     assert sorted(os.listdir(root / "trial")) == ["file", "new"]
+
+
+def test_a_successor_clears_away_only_what_killed_writers_of_its_experiment_left(root, store):
+    die_writing = "import os, sys; from pathlib import Path; "
+    die_writing += "from tune_durable.storage.local_files import replacing\n"
+    die_writing += "writes = [replacing(Path(each, 'file')) for each in sys.argv[1:]]\n"
+    die_writing += "[each.__enter__().touch() for each in writes]; os._exit(0)"
+    ours = [root, root / "trial", root / "trial/eval", root / "_tune_durable/journal"]
+    others = [root / "trial/inner search", root.parent / "linked"]
+    subprocess.run([sys.executable, "-c", die_writing, *ours, *others], check=True)
+    (others[0] / "_tune_durable").mkdir()
+    (root / "link").symlink_to(others[1])
+
+    def places():
+        return {each.parent for each in root.parent.rglob(f"{local_files.TEMPORARY_PREFIX}*")}
+
+    assert places() - {root / "link"} == {*ours, *others}
+    with local_files.replacing(root / "trial/new") as under_way:
+        under_way.write_bytes(b"new")
+        abort_abandoned(open_joined(locate(root)))
+    assert places() - {root / "link"} == set(others)
+    assert (store.get("trial/file"), store.get("trial/new")) == (b"old", b"new")

@@ -105,6 +105,12 @@ class JoinedStore(Store):
             found += [entry for entry in store.list("", True) if _top(entry.path) in folders]
         return found
 
+    def clear_temporary_files(self, folder: str, spare: str) -> None:
+        self._holder_of_folder(folder).clear_temporary_files(folder, spare)
+        for store, folders in {} if folder else self.reachable().items():
+            for each in folders:
+                store.clear_temporary_files(each, spare)
+
     def check_root(self) -> None:
         self.first.check_root()
 

@@ -106,6 +106,12 @@ class Store(ABC):
                 file.writelines(chunks())
             self.upload(scratch / "file", path)
 
+    def clear_temporary_files(self, folder: str, spare: str) -> None:  # noqa: B027 (optional)
+        """Removes what killed writers left half-written, for the one process that may write now.
+
+        A folder further down that holds the name `spare` has a writer of its own.
+        """
+
     def check_root(self) -> None:  # noqa: B027 (optional)
         """Raises if an empty listing really means a missing bucket."""
 

@@ -72,6 +72,9 @@ class LocalStore(Store):
     def download(self, path: str, target: Path) -> None:
         local_files.copy_file(self._locate(path), target)
 
+    def clear_temporary_files(self, folder: str, spare: str) -> None:
+        _clear(_children(self._locate(folder) if folder else self._root()), spare)
+
     def _root(self) -> Path:
         if status := local_files.stat(self.root):
             self._device = status.st_dev
@@ -98,12 +101,26 @@ class LocalStore(Store):
         return target
 
 
-def _scan(directory: Path, folder: str, recursive: bool) -> Iterator[Entry]:
+def _children(directory: Path) -> list[os.DirEntry[str]]:
     try:
-        children = local_files.list_folder(directory)
+        return local_files.list_folder(directory)
     except (FileNotFoundError, NotADirectoryError):
-        return
+        return []
+
+
+def _clear(children: Sequence[os.DirEntry[str]], spare: str) -> None:
     for child in children:
+        is_temporary = child.name.startswith(local_files.TEMPORARY_PREFIX)
+        if child.is_dir(follow_symlinks=False):
+            below = [] if is_temporary else _children(Path(child.path))
+            if all(each.name != spare for each in below):
+                _clear(below, spare)
+        elif is_temporary and not child.name.startswith(local_files.OWN_TEMPORARY_PREFIX):
+            local_files.remove_scratch_file(Path(child.path))
+
+
+def _scan(directory: Path, folder: str, recursive: bool) -> Iterator[Entry]:
+    for child in _children(directory):
         if child.name.startswith(local_files.TEMPORARY_PREFIX):
             continue
         path = join(folder, child.name)

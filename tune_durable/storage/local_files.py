@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 Place = str | os.PathLike[str]
 
 TEMPORARY_PREFIX = ".tune_durable-tmp-"
+#: Begins the names of this process's temporary files, which may still be in use.
+OWN_TEMPORARY_PREFIX = TEMPORARY_PREFIX + secrets.token_hex(4)
 #: How long a virus scanner, an indexer or a viewer may hold a file before we report it.
 DENIAL_PATIENCE = 10.0
 _LOCK_PATIENCE = 1.0
@@ -208,12 +210,16 @@ def write_tail(path: Path, offset: int, data: bytes) -> None:
     patiently(attempt)
 
 
+def temporary_in(folder: Path) -> Path:
+    return folder / f"{OWN_TEMPORARY_PREFIX}{secrets.token_hex(4)}"
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary file to fill, which then takes the place of `path` in one step."""
     path = unlimited(path)  # The temporary name may well be the longer one.
     make_folder(path.parent)
-    temporary = path.with_name(TEMPORARY_PREFIX + secrets.token_hex(6))
+    temporary = temporary_in(path.parent)
     try:
         yield temporary
         _sync(temporary)

@@ -124,6 +124,10 @@ class RetryingStore(Store):
             lambda: moved,
         )
 
+    def clear_temporary_files(self, folder: str, spare: str) -> None:
+        if not self.parts:  # A store with parts has none, and the figures count no request.
+            self._try("delete", folder, lambda: self.inner.clear_temporary_files(folder, spare))
+
     def check_root(self) -> None:
         self._try("list", "", self.inner.check_root)
 

@@ -5,7 +5,6 @@ differs. Ray's metadata file, which users may rewrite, and files that were added
 """
 
 import contextlib
-import secrets
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -123,7 +122,7 @@ def download_checkpoint(
 
 @contextlib.contextmanager
 def _renaming(path: Path) -> Iterator[Path]:
-    temporary = path.with_name(local_files.TEMPORARY_PREFIX + secrets.token_hex(6))
+    temporary = local_files.temporary_in(path.parent)
     try:
         yield temporary
         local_files.rename(temporary, path)

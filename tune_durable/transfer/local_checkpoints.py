@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import secrets
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from tune_durable.storage.location import Location, locate
 from tune_durable.storage.names import inside
 from tune_durable.storage.retry import RetryingStore
 from tune_durable.transfer.catalog import Catalog, News, top_folder
+from tune_durable.transfer.checkpoint_remains import remove_abandoned_transit, transit_folder
 from tune_durable.transfer.checkpoints import check_checkpoint, download_checkpoint, find_damage
 from tune_durable.transfer.ledger import Ledger
 from tune_durable.transfer.train_folders import Snapshot, TrainCheckpoint, TrainFolders
@@ -79,7 +79,7 @@ class LocalFollower:
         ):
             raise OptionError(f"{self.label} lies inside the experiment. Give it a folder outside.")
         # Another driver may share the folder.
-        self._in_transit = self._folder / f"{local_files.TEMPORARY_PREFIX}{secrets.token_hex(6)}"
+        self._in_transit = transit_folder(self._folder)
         link = self._folder / BEST_LINK
         if local_files.exists(link) and not link.is_symlink():
             raise OptionError(f"{link} is in the way of the link to the best checkpoint. Move it.")
@@ -112,6 +112,7 @@ class LocalFollower:
         unread = self._read_train(source, moment, everywhere=self._is_ending or run.finished)
         due = catalog.news.checkpoints
         if not self._has_begun:
+            remove_abandoned_transit(self._folder)
             ledger.begin(run.id, list(self.goal))
         if not self._has_begun or self._is_ending or run.finished or self._has_lost_best():
             due |= catalog.needed | ledger.copies
@@ -249,7 +250,7 @@ class LocalFollower:
         )
         if is_linked and is_named:
             return
-        link = self._folder / f"{local_files.TEMPORARY_PREFIX}{secrets.token_hex(6)}"
+        link = local_files.temporary_in(self._folder)
         try:
             local_files.make_link(link, Path(path))
             local_files.rename(link, self._folder / BEST_LINK)

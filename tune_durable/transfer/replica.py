@@ -115,6 +115,7 @@ class Replica:
         exported = not has_journal and not self._head and layout.state_files(listing)
         if exported or layout.newer_plain_state(listing, moment):
             raise _foreign(target)
+        target.clear_temporary_files("", spare=ROOT)
         self._checkpoints.take_stock(Inventory(listing), earlier, moment)
         sizes = {entry.path: entry.size for entry in listing}
         self._copied = {p: e for p, e in self._copied.items() if sizes.get(p) == e.size}

@@ -18,6 +18,7 @@ from tune_durable.storage.base import Entry, Store
 from tune_durable.storage.location import Location
 from tune_durable.threads import Job, parallel_map
 from tune_durable.transfer import namesakes
+from tune_durable.transfer.checkpoint_remains import abort_abandoned
 from tune_durable.transfer.checkpoints import check_checkpoint, copy_checkpoint
 from tune_durable.transfer.committer import deleted_files
 from tune_durable.transfer.folders import copy_file, empty_folders
@@ -83,6 +84,7 @@ def export_experiment(
     problems: list[Exception] = []
     heartbeat = Job("lease", lease.beat, problems.append, timeout / BEATS_PER_TIMEOUT)
     try:
+        abort_abandoned(store)
         summary = _export(store, require_moment(store), source, lease.driver.epoch, lease)
     finally:
         heartbeat.stop(timeout)
