@@ -129,6 +129,15 @@ print([run(line.split()) for line in lines], loaded, "ray" in sys.modules)
     assert printed.splitlines()[-1] == f"{[0] * 11} [] False"
 
 
+def test_a_command_loads_no_other_command(tmp_path):
+    small_search(tmp_path)
+    program = "import sys; from tune_durable.cli.app import run; run(['results', '.'])"
+    program += "; print(*sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    loaded = {each for each in printed.split() if each.startswith("tune_durable.commands.")}
+    assert {each.rpartition(".")[2] for each in loaded} == {"results", "tables", "progress"}
+
+
 def test_text_that_the_output_cannot_encode_is_spelled_out(tmp_path):
     small_search(tmp_path / "模型")
     environment = {**os.environ, "PYTHONIOENCODING": "ascii"}

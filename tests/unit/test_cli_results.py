@@ -47,6 +47,8 @@ def test_without_a_goal_the_trials_are_listed_and_not_ranked(tmp_path):
         (["--metric", "Scor"], "Did you mean: score?"),
         (["--metric", "f1"], "They report: score, loss"),
         (["--top", "0"], "at least 1"),
+        (["--mode", "maximize"], "--mode must be one of 'min', 'max'"),
+        (["--by", "first"], "--by must be one of 'last', 'best'"),
         (["--output", "table.xlsx"], ".csv, .parquet or .jsonl"),
         (["--output", "s3://bucket/table.csv"], "local file"),
     ],

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.s3 import ACCESS_KEY, SECRET_KEY
 from tests.support.stored import StoredRun, command, small_search
-from tune_durable.cli import app, status
+from tune_durable.cli import status
 from tune_durable.clock import Clock
 from tune_durable.errors import StorageError
 from tune_durable.journal.holder import Machine
@@ -181,15 +181,15 @@ def test_watch_gives_a_json_line_for_each_refresh_until_the_run_ends(tmp_path, m
 
 def test_watch_outlasts_an_outage(tmp_path, monkeypatch):
     run = small_search(tmp_path)
-    read_status = app.read_status
+    read_status = status.read_status
 
     def away(*_):
         raise StorageError("Storage is away.")
 
     between_refreshes(
         monkeypatch,
-        lambda: monkeypatch.setattr(app, "read_status", away),
-        lambda: (monkeypatch.setattr(app, "read_status", read_status), run.finish()),
+        lambda: monkeypatch.setattr(status, "read_status", away),
+        lambda: (monkeypatch.setattr(status, "read_status", read_status), run.finish()),
     )
     shown = command("status", tmp_path, "--watch")
     assert shown.code == 0

@@ -1,4 +1,4 @@
-"""The `tune-durable` command. Only `export` imports Ray or unpickles anything."""
+"""The `tune-durable` command. Only `prune` and `export` import Ray or unpickle anything."""
 
 import gc
 import os

@@ -1,13 +1,21 @@
-"""Prints what `doctor` found."""
+"""`doctor`, and what it found."""
 
 import signal
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import Annotated
 
+import typer
 from rich.console import RenderableType
 from rich.table import Table
 
 from tune_durable.cli import output
+from tune_durable.cli.options import (
+    UNSOUND,
+    AsJson,
+    Endpoint,
+    folder_at,
+)
 from tune_durable.commands import doctor
 from tune_durable.commands.doctor import Report
 from tune_durable.commands.probes import Measurements
@@ -16,7 +24,20 @@ from tune_durable.storage.location import Location
 from tune_durable.threads import PARALLEL_REQUESTS
 
 
-def examine(location: Location) -> Report:
+def command(
+    place: Annotated[
+        str, typer.Argument(metavar="PATH", help="An experiment, or any folder or URI.")
+    ],
+    as_json: AsJson = False,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """Measure a store, and name the bottleneck of an experiment's sync."""
+    report = _examine(folder_at(place, endpoint_url))
+    _show(report, as_json)
+    raise typer.Exit(UNSOUND if report.store.problems else 0)
+
+
+def _examine(location: Location) -> Report:
     """Takes SIGTERM for Ctrl-C, so that the probes are removed when a job scheduler ends us."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -25,7 +46,7 @@ def examine(location: Location) -> Report:
         signal.signal(signal.SIGTERM, before)
 
 
-def show(report: Report, as_json: bool) -> None:
+def _show(report: Report, as_json: bool) -> None:
     if as_json:
         output.show_json(asdict(report))
         return

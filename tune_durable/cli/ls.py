@@ -1,17 +1,35 @@
-"""Prints the experiments under a storage root."""
+"""`ls`: the experiments under a storage root."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Annotated
 
-from tune_durable.cli import output, table
+import typer
+
+from tune_durable.cli import output, progress, table
+from tune_durable.cli.options import (
+    AsJson,
+    Endpoint,
+    folder_at,
+)
 from tune_durable.cli.table import Column
-from tune_durable.commands.ls import Listed
+from tune_durable.commands.ls import Listed, read_listing
 
 #: What the other columns take at most, with the gaps.
 _BESIDE_THE_NAME = 58
 
 
-def show(listed: Sequence[Listed], label: str, as_json: bool) -> None:
+def command(
+    place: Annotated[str, typer.Argument(metavar="PATH", help="A storage_path: folder or URI.")],
+    as_json: AsJson = False,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """List the experiments in a folder, newest first."""
+    location = folder_at(place, endpoint_url)
+    _show(read_listing(location, progress.bar), location.open().label, as_json)
+
+
+def _show(listed: Sequence[Listed], label: str, as_json: bool) -> None:
     if as_json:
         output.show_json([asdict(each) for each in listed])
         return

@@ -1,27 +1,27 @@
 """The arguments that several commands share."""
 
-import enum
 import os
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tune_durable.cli import output, progress
-from tune_durable.commands.status import PASSED_OVER
 from tune_durable.errors import OptionError
 from tune_durable.experiment import Experiment
+from tune_durable.experiment.sources import PASSED_OVER
 from tune_durable.journal.joined import open_joined
+from tune_durable.options import choice
 from tune_durable.storage.location import Location, locate
 
-
-class Mode(str, enum.Enum):
-    MIN = "min"
-    MAX = "max"
+#: The exit codes, beside 0.
+UNSOUND, FAILED = 1, 2
 
 
-class By(str, enum.Enum):
-    LAST = "last"
-    BEST = "best"
+def one_of(name: str, allowed: tuple[str, ...], meaning: str) -> Any:
+    def read(text: str | None) -> str | None:
+        return None if text is None else choice(name, text, allowed)
+
+    return typer.Option(name, metavar="|".join(allowed), callback=read, help=meaning)
 
 
 Source = Annotated[
@@ -40,9 +40,7 @@ Metric = Annotated[
     str | None,
     typer.Option("--metric", metavar="NAME", help="Rank by this. Default: the experiment's."),
 ]
-Direction = Annotated[
-    Mode | None, typer.Option("--mode", case_sensitive=False, help="Default: the experiment's.")
-]
+Mode = Annotated[str | None, one_of("--mode", ("min", "max"), "Default: the experiment's.")]
 
 
 def folder_at(place: str, endpoint_url: str | None) -> Location:
@@ -58,7 +56,7 @@ def opened(place: str, run: int | None, endpoint_url: str | None) -> Experiment:
         return Experiment(open_joined(location), run, location)
 
 
-def warn(experiment: Experiment, metric: str | None = None, mode: Mode | None = None) -> None:
+def warn(experiment: Experiment, metric: str | None = None, mode: str | None = None) -> None:
     """Says why an answer may mislead, on stderr so that JSON stays JSON."""
     if experiment.moment.dropped:
         output.show_warning(PASSED_OVER)

@@ -1,18 +1,59 @@
-"""Shows what `prune` would delete, asks, and says what it did."""
+"""`prune`: shows what would go, asks, and says what it did."""
 
 import sys
 from collections import defaultdict
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from tune_durable.cli import output, progress, table
+from tune_durable.cli.options import (
+    AsJson,
+    Endpoint,
+    Metric,
+    Mode,
+    Source,
+    folder_at,
+)
 from tune_durable.figures import format_bytes
+from tune_durable.options import count
 
 if TYPE_CHECKING:
     from tune_durable.tune.resume.prune import Plan
 
 _MOST_ROWS = 20
 _WIDEST_FOLDER = 48
+
+
+def command(
+    source: Source,
+    keep_best: Annotated[
+        int, typer.Option("--keep-best", metavar="N", help="How many finished trials keep any.")
+    ],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
+    metric: Metric = None,
+    mode: Mode = None,
+    as_json: AsJson = False,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """Delete all but the best trials' checkpoints.
+
+    This loads the experiment's pickles, which can run any code: prune only what you trust.
+    """
+    place, keep_best = folder_at(source, endpoint_url), count("--keep-best", keep_best)
+    from tune_durable.tune.resume.prune import prune  # It imports Ray, which --help does without.
+
+    with Dialogue(yes, as_json) as dialogue:
+        plan = prune(
+            place.path,
+            keep_best,
+            metric=metric,
+            mode=mode,
+            storage_filesystem=place.filesystem,
+            confirm=dialogue.confirm,
+        )
+        dialogue.conclude(plan)
 
 
 class Dialogue(ExitStack):

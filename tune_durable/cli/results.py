@@ -1,9 +1,25 @@
-"""Prints the trials of an experiment, or their steps."""
+"""`results`: the trials of an experiment, or their steps."""
 
-from tune_durable.cli import output, table
+from typing import Annotated
+
+import typer
+
+from tune_durable.cli import output, progress, table
+from tune_durable.cli.options import (
+    AsJson,
+    Endpoint,
+    Metric,
+    Mode,
+    Run,
+    Source,
+    one_of,
+    opened,
+    warn,
+)
 from tune_durable.cli.table import Column
-from tune_durable.commands.results import Results
-from tune_durable.commands.tables import columns_of
+from tune_durable.commands.results import Results, read_results, step_rows, trial_rows
+from tune_durable.commands.tables import columns_of, writer_for
+from tune_durable.errors import OptionError
 from tune_durable.experiment.ranking import STEP
 from tune_durable.experiment.rows import Row
 
@@ -11,7 +27,40 @@ _LONGEST_ID = 24
 _MOST_NAMED = 6
 
 
-def show_trials(results: Results, as_json: bool) -> None:
+def command(
+    source: Source,
+    metric: Metric = None,
+    mode: Mode = None,
+    by: Annotated[str, one_of("--by", ("last", "best"), "Which step of a trial counts.")] = "last",
+    top: Annotated[int | None, typer.Option("--top", metavar="N", help="Only the N best.")] = None,
+    steps: Annotated[bool, typer.Option("--steps", help="A row for each step.")] = False,
+    file: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write .csv, .parquet or .jsonl."),
+    ] = None,
+    as_json: AsJson = False,
+    run: Run = None,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """List the trials, best first, with the parameters that vary."""
+    if file is not None and as_json:
+        raise OptionError("--json prints, and --output writes a file. Give one of them.")
+    write = None if file is None else writer_for(file)
+    experiment = opened(source, run, endpoint_url)
+    with progress.waiting("Reading the results"):
+        ranked = read_results(experiment, metric, mode, by, top)
+        rows = step_rows(experiment, ranked) if steps else trial_rows(ranked) if write else []
+        written = write(rows) if write else None
+    if written:
+        output.show(output.line(f"Wrote {output.count(len(rows), 'row')} to {written}"))
+    elif steps:
+        _show_steps(rows, ranked.metric, as_json)
+    else:
+        _show_trials(ranked, as_json)
+    warn(experiment, metric, mode)
+
+
+def _show_trials(results: Results, as_json: bool) -> None:
     trials = results.trials
     if as_json:
         output.show_json({**vars(results), "trials": [vars(each) for each in trials]})
@@ -43,7 +92,7 @@ def show_trials(results: Results, as_json: bool) -> None:
     _name_hidden(hidden)
 
 
-def show_steps(rows: list[Row], metric: str | None, as_json: bool) -> None:
+def _show_steps(rows: list[Row], metric: str | None, as_json: bool) -> None:
     if as_json:
         output.show_json(rows)
     elif not rows:

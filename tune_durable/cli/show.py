@@ -1,14 +1,24 @@
-"""Prints one trial."""
+"""`show`: one trial."""
 
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from tune_durable.cli import output, table
+from tune_durable.cli.options import (
+    AsJson,
+    Endpoint,
+    Run,
+    Source,
+    opened,
+    warn,
+)
 from tune_durable.cli.table import Column, text_of
-from tune_durable.commands.show import TrialDetails
+from tune_durable.commands.show import TrialDetails, read_trial
 from tune_durable.experiment.rows import flatten
 from tune_durable.figures import format_bytes
 from tune_durable.journal.history import Start
@@ -22,7 +32,23 @@ _CAUSES = {
 }
 
 
-def show(trial: TrialDetails, as_json: bool) -> None:
+def command(
+    source: Source,
+    trial: Annotated[str, typer.Argument(metavar="TRIAL", help="Its id, or a unique part of it.")],
+    metric: Annotated[
+        str | None, typer.Option("--metric", metavar="NAME", help="Draw this one's curve.")
+    ] = None,
+    as_json: AsJson = False,
+    run: Run = None,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """Show one trial: its config, curve, checkpoints, restarts and error."""
+    experiment = opened(source, run, endpoint_url)
+    warn(experiment)
+    _show(read_trial(experiment, trial, metric), as_json)
+
+
+def _show(trial: TrialDetails, as_json: bool) -> None:
     if as_json:
         output.show_json(asdict(trial))
         return

@@ -1,18 +1,29 @@
-"""Prints `status`, once or as it changes."""
+"""`status`, once or as it changes."""
 
 import json
 import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from typing import Annotated
 
+import typer
 from rich.console import Group
 from rich.live import Live
 
 from tune_durable.cli import output
-from tune_durable.commands.status import Status
+from tune_durable.cli.options import (
+    AsJson,
+    Endpoint,
+    Metric,
+    Mode,
+    Run,
+    Source,
+    opened,
+)
+from tune_durable.commands.status import Status, read_status
 from tune_durable.commands.writer import Writer
-from tune_durable.errors import StorageError
+from tune_durable.errors import OptionError, StorageError
 from tune_durable.experiment import Experiment
 from tune_durable.figures import format_bytes
 
@@ -20,14 +31,40 @@ _LONGEST_CONFIG = 400
 _MOST_ERRORS = 5
 
 
-def show(status: Status, as_json: bool) -> None:
+def command(
+    source: Source,
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh until the run ends.")] = False,
+    interval: Annotated[
+        float, typer.Option("--interval", metavar="SECONDS", help="Time between refreshes.")
+    ] = 2.0,
+    metric: Metric = None,
+    mode: Mode = None,
+    run: Run = None,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """Show who is writing, the trials by state, and the best one."""
+    if not 0 < interval <= 86400:
+        raise OptionError(f"--interval must be above 0 and at most 86400 seconds, not {interval}.")
+    experiment = opened(source, run, endpoint_url)
+
+    def read() -> Status:
+        return read_status(experiment, metric, mode)
+
+    if watch:
+        _watch(experiment, read, interval, as_json)
+    else:
+        _show(read(), as_json)
+
+
+def _show(status: Status, as_json: bool) -> None:
     if as_json:
         output.show_json(asdict(status))
     else:
         output.show(_render(status))
 
 
-def watch(
+def _watch(
     experiment: Experiment, read: Callable[[], Status], interval: float, as_json: bool
 ) -> None:
     """Redraws on a terminal. Elsewhere it appends: as JSON, one line for each refresh."""

@@ -1,15 +1,40 @@
-"""Prints what `verify` found."""
+"""`verify`, and what it found."""
 
 from dataclasses import asdict
+from typing import Annotated
 
-from tune_durable.cli import output
-from tune_durable.commands.verify import Report
+import typer
+
+from tune_durable.cli import output, progress
+from tune_durable.cli.options import (
+    UNSOUND,
+    AsJson,
+    Endpoint,
+    Run,
+    Source,
+    folder_at,
+)
+from tune_durable.commands.verify import Report, verify
 from tune_durable.figures import format_bytes
+from tune_durable.journal.joined import open_joined
 
 _MOST_SHOWN = 20
 
 
-def show(report: Report, as_json: bool) -> None:
+def command(
+    source: Source,
+    deep: Annotated[bool, typer.Option("--deep", help="Read every byte of checkpoints.")] = False,
+    as_json: AsJson = False,
+    run: Run = None,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """Check the journal, the checkpoints and Tune's usual files."""
+    report = verify(open_joined(folder_at(source, endpoint_url)), run, deep, progress.bar)
+    _show(report, as_json)
+    raise typer.Exit(UNSOUND if report.damage else 0)
+
+
+def _show(report: Report, as_json: bool) -> None:
     if as_json:
         output.show_json({"ok": not report.damage, **asdict(report)})
         return

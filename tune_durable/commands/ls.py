@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tune_durable.commands.progress import Tally, Watch
-from tune_durable.commands.status import PASSED_OVER
 from tune_durable.commands.writer import age, writer_of
 from tune_durable.errors import (
     DamagedJournalError,
@@ -19,6 +18,7 @@ from tune_durable.errors import (
     UnsafePathError,
 )
 from tune_durable.experiment import plain
+from tune_durable.experiment.sources import PASSED_OVER
 from tune_durable.journal import layout, records
 from tune_durable.journal.lease import Claim
 from tune_durable.journal.names import SEGMENT, ObjectName, list_objects

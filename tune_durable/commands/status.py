@@ -11,6 +11,7 @@ from tune_durable.errors import DamagedJournalError, NewerFormatError
 from tune_durable.experiment import Experiment, require_moment
 from tune_durable.experiment.masking import masked
 from tune_durable.experiment.ranking import near_metrics
+from tune_durable.experiment.sources import PASSED_OVER
 from tune_durable.journal import layout, records
 from tune_durable.journal.behind import copy_behind, folders_to_list
 from tune_durable.journal.history import ForkRecord, Uploads
@@ -18,8 +19,6 @@ from tune_durable.journal.lease import Claim
 from tune_durable.storage.base import Store
 from tune_durable.storage.credentials import redact
 from tune_durable.threads import parallel_map
-
-PASSED_OVER = "Part of the journal is damaged and was passed over. Run `tune-durable verify`."
 
 
 @dataclass

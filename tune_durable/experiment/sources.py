@@ -10,6 +10,7 @@ from tune_durable.journal.moment import Moment
 from tune_durable.storage.base import Store
 from tune_durable.threads import parallel_map
 
+PASSED_OVER = "Part of the journal is damaged and was passed over. Run `tune-durable verify`."
 #: By key. None stands for one that was removed.
 Records = Mapping[str, bytes | None]
 
