@@ -2,11 +2,13 @@
 
 import math
 import shlex
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import drag, drawn, in_tone, pixel, table, whole_table
+from tests.support.browser import drag, drawn, in_sight, in_tone, pixel, table, whole_table
 from tests.support.showcase import MARKUP, add_trial, eventful_search, large_search
 from tests.support.stored import StoredRun, command, files_in, weights, without_journal
 from tune_durable.journal.history import DriverRecord, Start
@@ -114,6 +116,94 @@ def test_trials_chosen_in_one_chart_are_chosen_in_all_views(report, search, stan
     assert_chosen(page, {lonely["id"]}, best)
 
 
+def test_a_redraw_under_a_drag_or_right_after_it_changes_nothing(report, search, standings):
+    page = report(search)
+    redraw = "() => document.dispatchEvent(new Event('changed'))"  # As a live update does.
+    page.evaluate(
+        f"for (const name of ['pointermove', 'mouseup']) addEventListener(name, {redraw})"
+    )
+    for most in 1e-3, 1e-2, 3e-3:
+        drag(page, LR_CHART, (2e-5, 0.13), (most, 0.6))
+        expected = {
+            each["id"]
+            for each in standings
+            if 2e-5 < each["parameters"]["optimizer/lr"] < most
+            and 0.13 < (each["value"] or 0) < 0.6
+        }
+        assert_chosen(page, expected, standings[0]["id"])
+    expect(page.locator("#box")).to_be_hidden()
+
+
+def test_a_drag_that_starts_on_a_dot_is_no_click(report, search, standings):
+    page, rate = report(search), standings[1]["parameters"]["optimizer/lr"]
+    x, y = pixel(page, LR_CHART, rate, standings[1]["value"])
+    page.mouse.move(x - 2, y + 2)
+    expect(page.locator(f"{LR_CHART} .hovertext")).to_be_visible()
+    page.mouse.down()
+    page.mouse.move(x + 60, y - 60, steps=3)
+    expect(page.locator("#box")).to_be_visible()
+    page.mouse.up()
+    assert {standings[1]["id"]} < in_tone(page, LR_CHART, "rank-0")
+
+
+def test_a_chart_out_of_sight_is_redrawn_only_when_it_is_seen_or_printed(report, search):
+    page = report(search)
+    scales = "all => all.map(chart => chart.layout.yaxis.type)"
+    page.check("#log")
+    assert drawn(page).eval_on_selector_all(f"#curves, {LR_CHART}", scales) == ["log", "linear"]
+    in_sight(page, LR_CHART)
+    assert page.eval_on_selector_all(f"{LR_CHART}, #trial-curve", scales)[0] == "log"
+    page.uncheck("#log")
+    page.evaluate("scrollTo(0, 0)")
+    page.pdf()
+    assert set(page.eval_on_selector_all("#scatters .chart, #trial-curve", scales)) == {"linear"}
+
+
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", "America/Los_Angeles"])
+def test_charts_show_times_on_the_readers_clock(report, tmp_path, zone):
+    def clock(seconds):
+        return f"{datetime.fromtimestamp(start + seconds, ZoneInfo(zone)):%Y-%m-%d %H:%M}"
+
+    run, start = StoredRun(tmp_path / "exp", "loss", "min"), 1_700_000_000
+    run.tell(DriverRecord(1, "head", 1, start, ended_at=start + 3600))
+    for number in range(4):
+        result = {"loss": number + 1, "timestamp": start + 1200 * number}
+        add_trial(run, f"t{number}", {}, [result])
+    run.commit()
+    page = report(tmp_path / "exp", timezone_id=zone)
+    for chart in "#over-time", "#timeline":
+        low, high = page.eval_on_selector(chart, "chart => chart.layout.xaxis.range")
+        assert clock(-600) < low < clock(60)
+        assert clock(3540) < high < clock(4200)
+    drag(page, "#over-time", (clock(600), 1.5), (clock(3000), 4.1))
+    assert in_tone(page, "#over-time", "rank-0") == {"t1", "t2"}
+
+
+def test_the_filter_takes_names_and_values_as_people_type_them(report, tmp_path):
+    run = StoredRun(tmp_path / "exp", "loss", "min")
+    for number in range(3):
+        config = {"opt": {"lr": 10.0**-number, "name": "ab"[number % 2]}, "net": {"name": number}}
+        result = {"loss": number, **{f"m{each}": number for each in range(6)}}
+        add_trial(run, f"t{number}", {**config, "layers": [64] * number}, [result])
+    run.commit()
+    page = report(tmp_path / "exp")
+    for typed, ids in {
+        "lr<0.5": ["t1", "t2"],
+        "opt.lr == .1": ["t1"],
+        "opt/name='a' loss>=1": ["t2"],
+        "opt/name != a": ["t1"],
+        "layers=[64,64]": ["t2"],
+        "layers = [64, 64], t2": ["t2"],
+        "m5<1": ["t0"],
+    }.items():
+        page.fill("#filter", typed)
+        assert [row["trial"] for row in table(page)] == ids, typed
+    assert table(page)[0]["m5"] == "0"  # It has a column only while the filter names it.
+    for typed, said in {"name=a": "opt/name or net/name", "rate<1": "No column is named"}.items():
+        page.fill("#filter", typed)
+        expect(page.locator("#table")).to_contain_text(said)
+
+
 def test_parameters_are_drawn_on_their_own_scales_and_the_one_that_matters_is_named(report, search):
     page = report(search)
     axes = page.eval_on_selector_all("#scatters .chart", "all => all.map(c => c.layout.xaxis)")
@@ -122,7 +212,9 @@ def test_parameters_are_drawn_on_their_own_scales_and_the_one_that_matters_is_na
         ["adam", "lion", "sgd"],
         ["64", "128", "256"],
     )
-    captions = page.locator("#scatters .hint").all_text_contents()
+    labels = page.locator("#parallel .annotation").all_text_contents()
+    assert labels[:3] == ["0.0001", "0.001", "0.01"]
+    captions = page.locator("#scatters figcaption > .hint").all_text_contents()
     assert int(captions[0].removeprefix("explains ").partition("%")[0]) > 40
     assert captions[3] == "no clear effect"  # The width has no part in the loss.
 
@@ -188,6 +280,7 @@ def test_an_odd_search_gives_a_useful_page(report, tmp_path, message):
     assert message in (text := drawn(page).inner_text("main"))
     assert not any(word in text for word in ("undefined", "null", "NaN", "false", "[object"))
     assert len(table(page)) == len(trials)
+    assert ("more may come" in text) == bool(trials)  # It has not finished.
 
 
 def test_plain_rays_experiment_says_what_was_not_recorded(report, tmp_path):
@@ -210,8 +303,11 @@ def test_thinning_the_trials_hides_neither_the_best_nor_the_extremes(report, tmp
     run = large_search(tmp_path / "exp", trials=1500, steps=2)
     for number, (trial_id, loss) in enumerate({"peak": 99.0, "dip": -99.0}.items()):
         add_trial(run, trial_id, {}, [{"loss": loss}, {"loss": 1.5 + number / 1e6}])
+    resumed = [f"t{number:05d}" for number in range(20)]
+    run.tell(*(Start(each, run.record.started_at, "resume", steps_redone=1) for each in resumed))
     run.finish()
     page = report(tmp_path / "exp")
+    assert page.eval_on_selector("#timeline", "chart => chart.data.at(-1).x.length") == 20
     expect(page.locator("#thinned")).to_contain_text("of the 1,502 trials")
     best = command("results", tmp_path / "exp", "--json").json["trials"][0]["id"]
     assert in_tone(page, "#curves", "best") == {best}

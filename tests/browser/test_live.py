@@ -4,7 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.support.browser import drag, drawn, in_tone, table
+from tests.support.browser import drag, drawn, in_sight, in_tone, table
 from tests.support.drivers import wait_until
 from tests.support.showcase import serving
 from tests.support.stored import small_search
@@ -14,7 +14,7 @@ from tune_durable.storage.local import LocalStore
 
 def zoom_of(page):
     axes = "chart => [chart.layout.xaxis, chart.layout.yaxis].map(a => a.autorange || a.range)"
-    return drawn(page).eval_on_selector("#curves", axes)
+    return in_sight(page, "#curves").eval_on_selector("#curves", axes)
 
 
 def test_an_update_keeps_the_selection_the_zoom_and_the_focus(visit, tmp_path):

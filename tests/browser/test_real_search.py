@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from tests.support.browser import drawn, in_tone, table
+from tests.support.browser import in_sight, in_tone, table
 from tests.support.drivers import Driver, kill_family
 from tests.support.showcase import serving
 from tests.support.stored import command
@@ -35,7 +35,8 @@ def test_the_live_page_follows_a_search_through_a_kill_and_a_resume(visit, tmp_p
             assert [(row["trial"], row["step"], row["score"]) for row in table(page)] == [
                 (each["id"], str(STEPS), f"{each['value']:.6g}") for each in expected
             ]
-            steps = drawn(page).eval_on_selector("#curves", "c => c.data.flatMap(each => each.x)")
+            curves = in_sight(page, "#curves").locator("#curves")
+            steps = curves.evaluate("chart => chart.data.flatMap(each => each.x)")
             assert sorted(filter(None, steps)) == sorted([*range(1, STEPS + 1)] * 3)
             assert page.inner_text("#chosen a") == chosen
             expect(page.locator("#costs dd").first).to_have_text("1")

@@ -20,6 +20,16 @@ def drawn(page):
     return page
 
 
+def in_sight(page, chart):
+    """Scrolls to a chart, which brings it up to date."""
+    script = """chart => {
+        chart.scrollIntoView({block: "center"});
+        return new Promise(requestAnimationFrame);  // A scroll is told before the next frame.
+    }"""
+    drawn(page).eval_on_selector(chart, script)
+    return drawn(page)
+
+
 def table(page):
     """The rows that the table of trials shows, each by the titles of its columns."""
     titles, *rows = page.eval_on_selector_all(
@@ -43,17 +53,16 @@ def in_tone(page, chart, tone):
         const traces = chart.data.filter(t => (t.marker?.color ?? t.line?.color) === colour);
         return traces.flatMap(trace => trace.customdata ?? []);
     }"""
-    return set(drawn(page).eval_on_selector(chart, script, tone)) - {None}
+    return set(in_sight(page, chart).eval_on_selector(chart, script, tone)) - {None}
 
 
 def pixel(page, chart, x, y):
     """Where a chart shows these values of its axes."""
-    drawn(page).locator(chart).evaluate("chart => chart.scrollIntoView({block: 'center'})")
     script = """(chart, [x, y]) => {
         const {xaxis, yaxis} = chart._fullLayout, box = chart.getBoundingClientRect();
         return [box.x + xaxis._offset + xaxis.d2p(x), box.y + yaxis._offset + yaxis.d2p(y)];
     }"""
-    return page.eval_on_selector(chart, script, [x, y])
+    return in_sight(page, chart).eval_on_selector(chart, script, [x, y])
 
 
 def drag(page, chart, start, end):

@@ -16,8 +16,8 @@ from tune_durable.storage import local_files
 _ASSETS = Path(__file__).with_name("assets")
 #: Each comes after those that it imports.
 _MODULES = (
-    *("text", "dom", "state", "plot", "overview", "table", "curves", "parameters", "trial"),
-    *("costs", "listing", "feed", "main"),
+    *("text", "dom", "state", "parts", "box", "plot", "overview", "filter", "table"),
+    *("curves", "parameters", "trial", "costs", "listing", "feed", "main"),
 )
 # A file cannot import from itself, so the modules become one, and share their top-level names.
 _LINKING = re.compile(r'^import \{[^}]*\} from "\./\w+\.js";\n|^export ', re.MULTILINE)
@@ -51,7 +51,7 @@ def render(data: Row | None = None) -> bytes:
         "policy": policy,
         "style": f"<style>{_read(_ASSETS / 'page.css')}</style>",
         "scripts": f'<script id="data" type="text/plain">{packed}</script>\n'
-        f'<script>{library}</script>\n<script type="module">{script}</script>',
+        f'<script type="module" async>{script}</script>\n<script>{library}</script>',
     }
     html = re.sub(r"<!-- (\$\w+) -->", r"\1", _read(_ASSETS / "page.html"))
     return Template(html).substitute(parts).encode()

@@ -2,13 +2,16 @@
 
 import { byId, dot, figures, fill, h, toneOf } from "./dom.js";
 import { grouped } from "./overview.js";
-import { axis, colour, localTime, plain, plot } from "./plot.js";
-import { drawnTrials, state } from "./state.js";
+import { asDate, axis, colour, growsLeft, localTime, plain } from "./parts.js";
+import { plot } from "./plot.js";
+import { state } from "./state.js";
 import { count, duration, size } from "./text.js";
 import { beginning, outcomeOf } from "./trial.js";
 
 const MOST_NAMED_ROWS = 24;
 const ROW_HEIGHT = 20;
+
+const date = (seconds) => asDate(localTime(seconds));
 
 /** A killed driver's last sign is the commit that the next one resumed from. */
 function driverSpans() {
@@ -85,16 +88,18 @@ function bars(trials) {
 }
 
 function timeline() {
-  const trials = drawnTrials()
+  // What an interruption cost is never thinned out.
+  const hit = state.ranked.filter((trial) => trial.spans?.some((span) => span.steps_redone));
+  const trials = [...new Set([...state.drawn, ...hit])]
     .filter((trial) => trial.spans?.length)
     .sort((a, b) => a.order - b.order);
   const all = bars(trials);
   const rows = all.reduce((most, bar) => Math.max(most, bar.row), 0) + 1;
-  byId("timeline").style.height = `${80 + ROW_HEIGHT * Math.min(rows, MOST_NAMED_ROWS + 1)}px`;
+  byId("timeline").style.height = `${86 + ROW_HEIGHT * Math.min(rows, MOST_NAMED_ROWS + 1)}px`;
   const trace = (tone, some) => ({
     type: "bar",
     orientation: "h",
-    base: some.map(({ start }) => localTime(start)),
+    base: some.map(({ start }) => date(start)),
     x: some.map(({ start, end }) => 1000 * (end - start)),
     y: some.map(({ row }) => row),
     customdata: some.map(({ id }) => id),
@@ -125,7 +130,7 @@ function timeline() {
   const repeats = all.filter(({ span }) => span.steps_redone);
   const redone = {
     mode: "markers",
-    x: repeats.map(({ span }) => localTime(span.at)),
+    x: repeats.map(({ span }) => date(span.at)),
     y: repeats.map(({ row }) => row),
     text: repeats.map(
       ({ trial, span }) => `${plain(trial.id)}: ${count(span.steps_redone, "step")} redone`,
@@ -139,8 +144,8 @@ function timeline() {
   ];
   const gap = ({ end, next }) => ({
     type: "rect",
-    x0: localTime(end),
-    x1: localTime(next.started_at),
+    x0: date(end),
+    x1: date(next.started_at),
     yref: "paper",
     y0: 0,
     y1: 1,
@@ -157,8 +162,10 @@ function timeline() {
     ],
     layout: {
       barmode: "overlay",
+      margin: { l: trials.length <= MOST_NAMED_ROWS ? 104 : 72, r: 32, t: 14, b: 54 },
       xaxis: axis("", { type: "date" }),
       yaxis: axis("", {
+        ...growsLeft,
         tickvals: [...names.keys()],
         ticktext: names,
         ticklabelstandoff: 6,

@@ -1,8 +1,9 @@
 // Learning curves, and the best value over time.
 
 import { byId, dot, fill } from "./dom.js";
-import { axis, colour, dots, lines, localTime, metricAxis, plot, within } from "./plot.js";
-import { choose, drawnTrials, layers, state } from "./state.js";
+import { asDate, axis, chooseDots, colour, dots, lines, localTime, metricAxis } from "./parts.js";
+import { plot } from "./plot.js";
+import { layers, state } from "./state.js";
 import { count } from "./text.js";
 
 const NO_CURVE = { steps: [], values: [] };
@@ -50,7 +51,7 @@ export function showCurves() {
 }
 
 function leftOut() {
-  const drawn = drawnTrials();
+  const { drawn } = state;
   const sentences = [...state.about.thinned];
   if (drawn.length < state.ranked.length) {
     const share = `${drawn.length.toLocaleString("en")} of the ${count(state.ranked.length, "trial")}`;
@@ -75,18 +76,19 @@ function overTime() {
   const xOf = (trial) =>
     !trial.rank ? null : hasTimes ? localTime(trial.reported_at) : trial.order + 1;
   valued.sort((a, b) => xOf(a) - xOf(b));
+  const shownX = (trial) => (hasTimes && trial.rank ? asDate(xOf(trial)) : xOf(trial));
   const leaders = [];
   for (const trial of valued)
     leaders.push(leaders.at(-1)?.rank < trial.rank ? leaders.at(-1) : trial);
   const record = {
     mode: "lines",
-    x: valued.map(xOf),
+    x: valued.map(shownX),
     y: leaders.map((trial) => trial.value),
     line: { shape: "hv", color: colour("best"), width: 2 },
     hoverinfo: "skip",
   };
   return {
-    traces: [record, ...layers().map((layer) => dots(layer, xOf))],
+    traces: [...layers().map((layer) => dots(layer, shownX)), record],
     layout: {
       xaxis: axis(hasTimes ? "" : "trial number", {
         type: hasTimes ? "date" : "linear",
@@ -95,13 +97,6 @@ function overTime() {
       yaxis: metricAxis(),
     },
     empty: "No trial has a finite value",
-    onBox({ x, y }) {
-      const xs = hasTimes ? x.map((date) => Date.parse(`${date.replace(" ", "T")}Z`)) : x;
-      choose(
-        valued
-          .filter((trial) => within(xOf(trial), xs) && within(trial.value, y))
-          .map((trial) => trial.id),
-      );
-    },
+    onBox: chooseDots(xOf),
   };
 }

@@ -118,7 +118,12 @@ addEventListener("hashchange", () => {
   if (state.about) showTrial();
   goToTrial();
 });
-addEventListener("resize", showAll);
+// On a phone, scrolling changes the height, which no chart depends on.
+let shownWidth = innerWidth;
+addEventListener("resize", () => {
+  if (shownWidth !== innerWidth) showAll();
+  shownWidth = innerWidth;
+});
 
 const dark = matchMedia("(prefers-color-scheme: dark)");
 dark.addEventListener("change", () => setTheme(dark.matches));

@@ -76,7 +76,9 @@ function progress(about) {
   };
   const share = ([status, trials]) =>
     h("span", { style: `flex: ${trials.length}; --tone: var(--${toneOf(status)})` });
-  const total = h("small", null, ` of ${count(state.ranked.length, "trial")} ended`);
+  // The journal does not know how many trials the searcher has yet to make.
+  const more = about.state === "finished" ? "" : ", and more may come";
+  const total = h("small", null, ` of ${count(state.ranked.length, "trial")} ended${more}`);
   return [
     h(
       "p",
@@ -88,12 +90,15 @@ function progress(about) {
       "div",
       { class: "toolbar" },
       statuses.map(([status, trials]) =>
-        dot(toneOf(status), `${trials.length} ${status.toLowerCase()}`),
+        dot(toneOf(status), `${trials.length.toLocaleString("en")} ${status.toLowerCase()}`),
       ),
     ),
     figures([
       ["Steps", steps.toLocaleString("en")],
-      ["Took", duration(about.committed_at - about.started_at)],
+      [
+        about.state === "finished" ? "Took" : "So far",
+        duration(about.committed_at - about.started_at),
+      ],
       [
         "Restarts",
         about.drivers.length

@@ -2,14 +2,27 @@
 
 import { byId, fill, h } from "./dom.js";
 import { grouped } from "./overview.js";
-import { axis, colour, dots, lines, logTicks, metricAxis, plain, plot, within } from "./plot.js";
+import {
+  axis,
+  chooseDots,
+  colour,
+  dots,
+  lines,
+  logTicks,
+  metricAxis,
+  plain,
+  within,
+} from "./parts.js";
+import { plot } from "./plot.js";
 import { choose, layers, state } from "./state.js";
-import { number, setting } from "./text.js";
+import { number, roundValues, setting } from "./text.js";
 
 const MOST_PARAMETERS = 12;
 const MOST_TICKS = 10;
 const FEWEST_TO_JUDGE = 8;
 const AXIS_WIDTH = 128;
+/** As many as fit side by side under the narrowest chart. */
+const LETTERS_ACROSS = 24;
 
 /** A parameter or the metric as an axis: `share` places a value on it, from 0 to 1. */
 function dimension(name, scale, of) {
@@ -30,14 +43,15 @@ function dimension(name, scale, of) {
   const [low, high] = [values[0], values.at(-1)].map(position);
   const share = (value) =>
     !found.has(value) ? null : high > low ? (position(value) - low) / (high - low) : 0.5;
-  const between = (part) =>
-    scale === "log" ? 10 ** (low + part * (high - low)) : low + part * (high - low);
   const ticks =
     scale === "categorical" || values.length < 2
       ? values
           .filter((_, at) => at % Math.ceil(values.length / MOST_TICKS) === 0)
           .map((value) => [share(value), plain(setting(value), 14)])
-      : [0, 0.25, 0.5, 0.75, 1].map((part) => [part, number(between(part), 3)]);
+      : roundValues(values[0], values.at(-1), scale).map((value) => [
+          (position(value) - low) / (high - low),
+          number(value, 10),
+        ]);
   return { name, scale, of, share, ticks, levels: values.length };
 }
 
@@ -111,7 +125,11 @@ export function showParameters() {
     const explains =
       each.influence !== null &&
       (percent === 0 ? "no clear effect" : `explains ${percent}% of the ranking`);
-    fill(`caption-${at}`, h("h3", null, each.name), h("span", { class: "hint" }, explains));
+    fill(
+      `caption-${at}`,
+      h("h3", null, each.name, h("span", { class: "hint" }, ` against ${state.metric}`)),
+      h("span", { class: "hint" }, explains),
+    );
     plot(cards.children[at].lastChild, () => scatter(each));
   });
 }
@@ -148,8 +166,7 @@ function parallel(axes) {
     ({ name, scale }) => `<b>${plain(ending(name))}</b><br>${scale === "log" ? "log scale" : " "}`,
   );
   return {
-    // Plotly offers a box only where there are markers.
-    traces: [...paths, { mode: "markers", x: [0], y: [0], opacity: 0, hoverinfo: "skip" }],
+    traces: paths,
     layout: {
       margin: { l: 0, r: 0, t: 40, b: 4 },
       xaxis: {
@@ -196,7 +213,10 @@ function scatter({ scale, of, share, ticks, levels }) {
   const fanned = (trial) =>
     of(trial) == null ? null : share(of(trial)) + 0.3 * gap * (((trial.order * 0.618) % 1) - 0.5);
   const xOf = scale === "categorical" ? fanned : (trial) => of(trial) ?? null;
+  const longest = Math.max(...ticks.map(([, text]) => text.length));
+  const isSlanted = scale === "categorical" && longest * ticks.length > LETTERS_ACROSS;
   const categories = {
+    tickangle: isSlanted ? -45 : 0,
     type: "linear",
     tickvals: ticks.map(([at]) => at),
     ticktext: ticks.map(([, text]) => text),
@@ -205,19 +225,15 @@ function scatter({ scale, of, share, ticks, levels }) {
   return {
     traces: layers().map((layer) => dots(layer, xOf)),
     layout: {
+      margin: { l: 54, r: 16, t: 14, b: isSlanted ? Math.min(28 + 5 * longest, 100) : 34 },
       xaxis: axis(
         "",
         { categorical: categories, log: { ...logTicks, nticks: 5 }, linear: { type: "linear" } }[
           scale
         ],
       ),
-      yaxis: metricAxis(),
+      yaxis: { ...metricAxis(), title: undefined },
     },
-    onBox: ({ x, y }) =>
-      choose(
-        state.ranked
-          .filter((trial) => within(xOf(trial), x) && within(trial.value, y))
-          .map((trial) => trial.id),
-      ),
+    onBox: chooseDots(xOf),
   };
 }

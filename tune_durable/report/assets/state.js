@@ -19,6 +19,7 @@ export const state = {
   mode: null,
   ranked: [],
   best: null,
+  drawn: [],
 };
 
 export const changed = () => document.dispatchEvent(new Event("changed"));
@@ -58,6 +59,7 @@ export function rank() {
   });
   state.ranked = trials;
   state.best = trials[0]?.rank ? trials[0] : null;
+  state.drawn = drawnTrials();
 }
 
 function bestPosition(values, sign) {
@@ -80,7 +82,7 @@ export function toggled(id) {
 }
 
 /** As many as a chart can draw: the best, an even spread of the rest, and the metric's extremes. */
-export function drawnTrials() {
+function drawnTrials() {
   if (state.ranked.length <= MOST_DRAWN) return state.ranked;
   const spread = (trials) => {
     const stride = Math.max(Math.ceil((trials.length - BEST_DRAWN) / (MOST_DRAWN - BEST_DRAWN)), 1);
@@ -114,7 +116,7 @@ export function layers() {
   };
   const tones = ["faint", "rank-3", "rank-2", "rank-1", "rank-0", "best"];
   const found = new Map(tones.map((tone) => [tone, []]));
-  const drawn = drawnTrials();
+  const { drawn } = state;
   for (const trial of drawn) found.get(toneOfTrial(trial)).push(trial);
   return [...found].map(([tone, trials]) => {
     const isCrowded = drawn.length > 100 && trials.length > 20;

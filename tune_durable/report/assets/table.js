@@ -1,17 +1,17 @@
 // The table of trials, to sort, filter and choose from.
 
 import { actions, badge, button, byId, fill, h, hint, trialLink } from "./dom.js";
+import { readFilter } from "./filter.js";
 import { changed, state, toggled } from "./state.js";
 import { count, number, setting } from "./text.js";
 
 const PAGE = 12;
 const MOST_OTHER_METRICS = 4;
-const COMPARISON = /^(.+?)(<=|>=|!=|<|>|=)(.+)$/;
-const view = { sortBy: "rank", descending: false, page: 0 };
+const view = { sortBy: "rank", descending: false, page: 0, listed: [] };
 
 function columns() {
   const { metric, about } = state;
-  const others = about.metrics.filter((name) => name !== metric).slice(0, MOST_OTHER_METRICS);
+  const others = about.metrics.filter((name) => name !== metric);
   const ranked = (trial) =>
     trial === state.best
       ? h("span", { class: "starred", title: "The best" }, "★ 1")
@@ -41,7 +41,8 @@ function columns() {
       format: setting,
       isNumber: scale !== "categorical",
     })),
-    ...others.map((name) => ({
+    ...others.map((name, at) => ({
+      isHidden: at >= MOST_OTHER_METRICS,
       key: `metric/${name}`,
       title: name,
       of: (trial) => trial.last[name],
@@ -51,37 +52,9 @@ function columns() {
   ].filter(Boolean);
 }
 
-/** A word of the filter is a comparison such as `lr<0.01`, or text to find in any column. */
-function test(word, all) {
-  const [, name, sign, text] = word.match(COMPARISON) ?? [];
-  const column = all.find((each) =>
-    [each.title.toLowerCase(), each.key.toLowerCase()].includes(name),
-  );
-  if (!column) {
-    const has = (value) => value != null && setting(value).toLowerCase().includes(word);
-    return (trial) => has(trial.error?.cause) || all.some((each) => has(each.of(trial)));
-  }
-  return (trial) => {
-    const value = column.of(trial);
-    const [a, b] = typeof value === "number" ? [value, Number(text)] : [Number.NaN, 0];
-    const isEqual = a === b || setting(value).toLowerCase() === text;
-    return { "<": a < b, ">": a > b, "<=": a <= b, ">=": a >= b, "=": isEqual, "!=": !isEqual }[
-      sign
-    ];
-  };
-}
-
-function listed(all) {
-  const typed = byId("filter")
-    .value.toLowerCase()
-    .replace(/\s*([<>!]?=|[<>])\s*/g, "$1");
-  const tests = typed
-    .split(/[\s,]+/)
-    .filter(Boolean)
-    .map((word) => test(word, all));
+function listed(all, passes) {
   const trials = state.ranked.filter(
-    (trial) =>
-      (!state.onlyChosen || state.chosen.has(trial.id)) && tests.every((passes) => passes(trial)),
+    (trial) => (!state.onlyChosen || state.chosen.has(trial.id)) && passes(trial),
   );
   const { of } = all.find((column) => column.key === view.sortBy) ?? all[0];
   const { compare } = new Intl.Collator("en", { numeric: true });
@@ -103,8 +76,10 @@ const tick = (action, value, label, checked) =>
   });
 
 export function showTable() {
-  const all = columns();
-  const trials = listed(all);
+  const { passes, named, problem } = readFilter(byId("filter").value, columns());
+  const all = columns().filter((column) => !column.isHidden || named.has(column.key));
+  const trials = listed(all, passes);
+  view.listed = trials;
   const pages = Math.ceil(trials.length / PAGE);
   view.page = Math.max(Math.min(view.page, pages - 1), 0);
   const first = view.page * PAGE;
@@ -140,7 +115,9 @@ export function showTable() {
     h("th", { class: "narrow" }, tick("tickAll", "", "Choose all that are listed", areChosen)),
     all.map(title),
   );
-  const none = hint(state.ranked.length ? "No trial fits the filter." : "No trials yet.");
+  const none = hint(
+    state.ranked.length ? `No trial fits the filter. ${problem}`.trim() : "No trials yet.",
+  );
   fill(
     "table",
     shown.length
@@ -186,7 +163,7 @@ Object.assign(actions, {
   },
   tick: (id) => chooseHere(toggled(id)),
   tickAll(_, box) {
-    const ids = new Set(listed(columns()).map((trial) => trial.id));
+    const ids = new Set(view.listed.map((trial) => trial.id));
     chooseHere(
       box.checked ? [...state.chosen, ...ids] : [...state.chosen].filter((id) => !ids.has(id)),
     );

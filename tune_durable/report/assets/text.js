@@ -16,6 +16,22 @@ export function number(value, digits = 6) {
 /** As `number`, but a whole one, such as a seed, keeps all its digits. */
 export const setting = (value) => (Number.isSafeInteger(value) ? String(value) : number(value));
 
+/** From two to six round numbers between these two, to label an axis with. */
+export function roundValues(low, high, scale) {
+  const multiples = (from, to, step) => {
+    const first = Math.ceil(from / step - 1e-9);
+    const length = Math.floor(to / step + 1e-9) - first + 1;
+    return Array.from({ length }, (_, at) => Number(((first + at) * step).toPrecision(15)));
+  };
+  if (scale === "log" && high >= 100 * low) {
+    const [from, to] = [low, high].map(Math.log10);
+    return multiples(from, to, Math.ceil((to - from) / 5)).map((power) => Number(`1e${power}`));
+  }
+  const least = high / 5 - low / 5;
+  const power = 10 ** Math.floor(Math.log10(least));
+  return multiples(low, high, power * [1, 2, 5, 10].find((factor) => factor * power >= least));
+}
+
 export const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 
 export const clip = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);

@@ -3,7 +3,8 @@
 import { curveTraces } from "./curves.js";
 import { badge, byId, copyable, fill, h, hint, simpleTable, trialLink } from "./dom.js";
 import { pullCommand } from "./overview.js";
-import { axis, colour, metricAxis, plot } from "./plot.js";
+import { axis, colour, metricAxis } from "./parts.js";
+import { plot } from "./plot.js";
 import { state } from "./state.js";
 import { count, duration, moment, NOTHING, number, setting, size } from "./text.js";
 
@@ -50,7 +51,7 @@ export function showTrial() {
       h(
         "span",
         { class: trial === state.best && "starred" },
-        `rank ${trial.rank} of ${state.ranked.length}`,
+        `rank ${trial.rank.toLocaleString("en")} of ${state.ranked.length.toLocaleString("en")}`,
       ),
     id === null && hint("Click any trial's id to see it here."),
   );
