@@ -2,6 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium, drawn
+from tests.support.showcase import eventful_search
 from tests.support.stored import command
 
 PATIENCE_MS = 90_000
@@ -54,3 +55,14 @@ def report(visit, tmp_path):
         return drawn(visit(file.as_uri() + link, offline=True, **options))
 
     return report
+
+
+@pytest.fixture(scope="session")
+def search(tmp_path_factory):
+    eventful_search(place := tmp_path_factory.mktemp("root") / "a 'search'")
+    return place
+
+
+@pytest.fixture(scope="session")
+def standings(search):
+    return command("results", search, "--json").json["trials"]

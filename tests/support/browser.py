@@ -5,6 +5,8 @@ import shutil
 
 from playwright.sync_api import sync_playwright
 
+LR_CHART = "#scatters figure:first-child .chart"
+
 
 @contextlib.contextmanager
 def chromium():

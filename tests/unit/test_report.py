@@ -129,7 +129,7 @@ def test_a_large_search_says_what_is_thinned_and_spares_the_best(tmp_path, monke
     trials, best = trials_of(answer), tune_durable.open_experiment(tmp_path).ranking()
     assert len(trials[best[0].trial.id]["curves"]["loss"]["steps"]) == 40
     assert len(trials[best[-1].trial.id]["curves"]["loss"]["steps"]) <= 8
-    assert "thinned to 8 points" in answer["about"]["thinned"][0]
+    assert answer["about"]["thinned"][0].startswith("40 long curves are thinned to 8 points")
     assert "first 2 of the 3 metrics" in answer["about"]["thinned"][1]
 
 
@@ -209,7 +209,7 @@ def test_plain_rays_experiment_has_a_page_too(tmp_path):
     shown = data_in(
         written(without_journal(tmp_path / "exp"), "--metric", "score", "--mode", "max")
     )
-    assert (shown["about"]["is_plain"], shown["about"]["has_goal"]) == (True, True)
+    assert (shown["about"]["is_plain"], shown["about"]["directed"]) == (True, "score")
     assert [bool(trial["curves"]["score"]["values"]) for trial in shown["trials"]] == [True] * 3
 
 

@@ -46,13 +46,17 @@ def numbers_in(result: Row) -> Iterator[tuple[str, float]]:
 class Curves:
     def __init__(self) -> None:
         self.by_metric: dict[str, Curve] = defaultdict(Curve)
-        self._rows = 0
+        self._steps = array("q")
+
+    def step_after(self, rows: int) -> int:
+        """The journal counts a trial's rows. Its steps differ once PBT has set them back."""
+        return self._steps[rows - 1] if 0 < rows <= len(self._steps) else rows
 
     def extend(self, rows: Iterable[Row]) -> "Curves":
         for row in rows:
-            self._rows += 1
             step = row.get(STEP)
-            step = step if isinstance(step, int) and abs(step) < 2**53 else self._rows
+            step = step if isinstance(step, int) and abs(step) < 2**53 else len(self._steps) + 1
+            self._steps.append(step)
             for name, value in numbers_in(row):
                 curve = self.by_metric[name]
                 curve.steps.append(step)

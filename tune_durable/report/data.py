@@ -17,7 +17,7 @@ from tune_durable.experiment.rows import Row
 from tune_durable.journal.lease import Claim
 from tune_durable.journal.records import TrialRecord
 from tune_durable.report import trials
-from tune_durable.report.curves import Curve, drawn
+from tune_durable.report.curves import Curve, Curves, drawn
 from tune_durable.report.logs import Logs
 
 #: Of all curves together. Each takes about 5 bytes of the file.
@@ -110,12 +110,14 @@ class Report:
         metrics = self._metrics(known)
         metric = next(iter(metrics), None)
         mode = self._request.mode or experiment.mode
+        asked = self._request.metric if self._request.mode else None
         notices = [*self._read_notices(writer), *_damage(known)]
         about = {
             **self._about(writer),
             "metrics": metrics,
             "mode": mode,
-            "has_goal": bool(mode and (self._request.metric or experiment.metric)),
+            # The metric that `mode` was meant for. For any other, the page calls it a guess.
+            "directed": (asked or experiment.metric) if mode else None,
             "parameters": trials.parameters(
                 [each.described["values"] for each in known], experiment.space or []
             ),
@@ -136,8 +138,8 @@ class Report:
         # Tracebacks lie in the same objects as rows, so damage hides them too.
         failures = experiment.failures(each for each in curves if curves[each])
         for trial in due:
-            found = curves[trial.id]
-            described = trials.describe(trial, stories[trial.id], failures.get(trial.id), space)
+            found, story, failure = curves[trial.id], stories[trial.id], failures.get(trial.id)
+            described = trials.describe(trial, found or Curves(), story, failure, space)
             self._known[trial.id] = _Known(trial, found.by_metric if found else None, described)
         self._changed, self._shared = set(), shared
 
@@ -166,21 +168,23 @@ class Report:
             most //= 2
         ranked = rank((each.record for each in known), metric or "", mode or "min", None)
         spared = {each.trial.id for each in ranked[:_BEST_SPARED]}
+        thinned = 0
         for each in known:
             curves = each.curves or {}
             names = [name for name in shown if name in curves]
             limit = LONGEST_CURVE if each.record.id in spared else most
             limit = min(limit, max((len(curves[name].steps) for name in names), default=0))
+            thinned += sum(len(curves[name].steps) > limit for name in names)
             if each.thinning != (limit, names):
                 each.sent = {
                     **each.described,
                     "curves": {n: drawn(curves[n], limit) for n in names},
                 }
                 each.thinning, each.version = (limit, names), self._version
-        if thinned := sum(length > most for length in lengths):
-            but = f", or {LONGEST_CURVE} for the {_BEST_SPARED} best trials"
+        if thinned:
+            but = f" (the {_BEST_SPARED} best trials keep up to {LONGEST_CURVE:,})"
             yield (
-                f"{thinned:,} long curves are thinned to {most} points each"
+                f"{thinned:,} long curves are thinned to {most:,} points each"
                 f"{but if most < LONGEST_CURVE else ''}. Each keeps its ends and its extremes."
             )
         if len(shown) < len(metrics):

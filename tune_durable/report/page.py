@@ -51,7 +51,8 @@ def render(data: Row | None = None) -> bytes:
         "policy": policy,
         "style": f"<style>{_read(_ASSETS / 'page.css')}</style>",
         "scripts": f'<script id="data" type="text/plain">{packed}</script>\n'
-        f'<script type="module" async>{script}</script>\n<script>{library}</script>',
+        f'<script id="library" type="text/plain">{library}</script>\n'
+        f'<script type="module">{script}</script>',
     }
     html = re.sub(r"<!-- (\$\w+) -->", r"\1", _read(_ASSETS / "page.html"))
     return Template(html).substitute(parts).encode()

@@ -12,7 +12,7 @@ from tune_durable.experiment.rows import Row, flatten
 from tune_durable.experiment.story import Failure, Span, Story
 from tune_durable.journal.history import Parameter
 from tune_durable.journal.records import TrialRecord, metric_value
-from tune_durable.report.curves import numbers_in
+from tune_durable.report.curves import Curves, numbers_in
 
 _MOST_CHECKPOINTS = 20
 _LONGEST_VALUE = 200
@@ -22,7 +22,11 @@ _LOG_SPAN = 50
 
 
 def describe(
-    trial: TrialRecord, story: Story | None, failure: Failure | None, space: Sequence[Parameter]
+    trial: TrialRecord,
+    curves: Curves,
+    story: Story | None,
+    failure: Failure | None,
+    space: Sequence[Parameter],
 ) -> Row:
     config = masked(trial.config)
     reported_at = metric_value(trial.last_result, "timestamp")
@@ -46,7 +50,7 @@ def describe(
             }
             for each in trial.checkpoints[-_MOST_CHECKPOINTS:]
         ],
-        "spans": [_span(each, space) for each in story.spans] if story else None,
+        "spans": [_span(each, curves, space) for each in story.spans] if story else None,
         "restarts": len(story.restarts) if story else None,
         "error": failure
         and {
@@ -56,14 +60,14 @@ def describe(
     }
 
 
-def _span(span: Span, space: Sequence[Parameter]) -> Row:
+def _span(span: Span, curves: Curves, space: Sequence[Parameter]) -> Row:
     start = span.start
     return {
         "at": start.at,
         "ended_at": span.ended_at,
         "outcome": span.outcome,
         "reason": start.reason,
-        "step": start.step,
+        "step": curves.step_after(start.step),
         "steps_redone": start.steps_redone,
         "parent": start.parent,
         "values": None if start.config is None else _values(masked(start.config), space),

@@ -2,7 +2,7 @@
 
 import { byId, dot, figures, fill, h, toneOf } from "./dom.js";
 import { grouped } from "./overview.js";
-import { asDate, axis, colour, growsLeft, localTime, plain } from "./parts.js";
+import { asDate, axis, colour, growsLeft, localTime, plain, timeAxis } from "./parts.js";
 import { plot } from "./plot.js";
 import { state } from "./state.js";
 import { count, duration, size } from "./text.js";
@@ -28,7 +28,9 @@ export function showCosts() {
   const { uploads } = about;
   const drivers = driverSpans();
   const recorded = (value) => (drivers.length ? value : "not recorded");
-  const idle = drivers.reduce((sum, { end, next }) => sum + (next ? next.started_at - end : 0), 0);
+  const idleAfter = ({ end, next }) =>
+    (next?.started_at ?? (about.state === "interrupted" ? about.read_at : end)) - end;
+  const idle = drivers.reduce((sum, driver) => sum + idleAfter(driver), 0);
   const redone = state.ranked
     .flatMap((trial) => trial.spans ?? [])
     .reduce((sum, span) => sum + span.steps_redone, 0);
@@ -60,6 +62,12 @@ export function showCosts() {
           key,
           redone > 0 && h("span", null, "◆ steps redone"),
           drivers[1] && h("span", null, "Shaded: no driver"),
+          state.drawn.length < state.ranked.length &&
+            h(
+              "span",
+              null,
+              "Only the trials of the other charts are drawn, and all that redid steps.",
+            ),
         )
       : "There is no timeline, since this experiment has no record of its drivers.",
   );
@@ -96,7 +104,10 @@ function timeline() {
   const all = bars(trials);
   const rows = all.reduce((most, bar) => Math.max(most, bar.row), 0) + 1;
   byId("timeline").style.height = `${86 + ROW_HEIGHT * Math.min(rows, MOST_NAMED_ROWS + 1)}px`;
-  const trace = (tone, some) => ({
+  const drivers = driverSpans();
+  const short = (drivers.at(-1).end - drivers[0].started_at) / 50;
+  const card = colour("card");
+  const trace = (tone, some, own = colour(tone)) => ({
     type: "bar",
     orientation: "h",
     base: some.map(({ start }) => date(start)),
@@ -107,11 +118,14 @@ function timeline() {
     hoverinfo: "text",
     width: 0.66,
     marker: {
-      color: colour(tone),
-      line: { width: all.length < 200 ? 1 : 0, color: colour("card") },
+      color: own,
+      // An outline parts a bar from its neighbours, but would wipe out a short one.
+      line: {
+        width: all.length < 200 ? 1 : 0,
+        color: some.map(({ start, end }) => (end - start > short ? card : own)),
+      },
     },
   });
-  const drivers = driverSpans();
   const ofDriver = ({ started_at, end, pid, host }) => ({
     start: started_at,
     end,
@@ -163,7 +177,7 @@ function timeline() {
     layout: {
       barmode: "overlay",
       margin: { l: trials.length <= MOST_NAMED_ROWS ? 104 : 72, r: 32, t: 14, b: 54 },
-      xaxis: axis("", { type: "date" }),
+      xaxis: timeAxis(byId("timeline")),
       yaxis: axis("", {
         ...growsLeft,
         tickvals: [...names.keys()],

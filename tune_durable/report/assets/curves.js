@@ -1,19 +1,35 @@
 // Learning curves, and the best value over time.
 
 import { byId, dot, fill } from "./dom.js";
-import { asDate, axis, chooseDots, colour, dots, lines, localTime, metricAxis } from "./parts.js";
+import {
+  asDate,
+  axis,
+  chooseDots,
+  colour,
+  dots,
+  lines,
+  localTime,
+  metricAxis,
+  timeAxis,
+} from "./parts.js";
 import { plot } from "./plot.js";
 import { layers, state } from "./state.js";
 import { count } from "./text.js";
 
 const NO_CURVE = { steps: [], values: [] };
 
+/** PBT sets a trial's step back to that of the one it takes over from. The line breaks there. */
+function forwardOnly({ steps, values }) {
+  const goesBack = (_, at) => at > 0 && steps[at] < steps[at - 1];
+  if (!steps.some(goesBack)) return [steps, values];
+  return [steps, values].map((all) =>
+    all.flatMap((each, at) => (goesBack(each, at) ? [null, each] : each)),
+  );
+}
+
 /** A layer's curves, and dots for the values that have no neighbour to draw a line to. */
 export function curveTraces(layer) {
-  const trace = lines(layer, (trial) => {
-    const { steps, values } = trial.curves[state.metric] ?? NO_CURVE;
-    return [steps, values];
-  });
+  const trace = lines(layer, (trial) => forwardOnly(trial.curves[state.metric] ?? NO_CURVE));
   trace.hovertemplate = "%{text}<br>step %{x}: %{y:.6~g}<extra></extra>";
   const alone = [...trace.y.keys()].filter(
     (at) => trace.y[at] !== null && trace.y[at - 1] == null && trace.y[at + 1] == null,
@@ -90,10 +106,7 @@ function overTime() {
   return {
     traces: [...layers().map((layer) => dots(layer, shownX)), record],
     layout: {
-      xaxis: axis(hasTimes ? "" : "trial number", {
-        type: hasTimes ? "date" : "linear",
-        nticks: 5,
-      }),
+      xaxis: hasTimes ? timeAxis(byId("over-time")) : axis("trial number", { type: "linear" }),
       yaxis: metricAxis(),
     },
     empty: "No trial has a finite value",

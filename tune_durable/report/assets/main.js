@@ -92,8 +92,10 @@ function onChange(id, apply) {
 /** A brush on the metric's axis means nothing once that axis is another. */
 const rescale = (more) => Object.assign(state, more).brushes.delete("metric");
 
-onChange("metric", ({ value }) => rescale({ picked: { ...state.picked, metric: value } }));
-onChange("mode", ({ value }) => rescale({ picked: { ...state.picked, mode: value } }));
+onChange("metric", ({ value }) => rescale({ pickedMetric: value }));
+onChange("mode", ({ value }) =>
+  rescale({ pickedModes: state.pickedModes.set(state.metric, value) }),
+);
 onChange("by", ({ value }) => rescale({ by: value }));
 onChange("log", ({ checked }) => rescale({ log: checked }));
 onChange("only-chosen", ({ checked }) => Object.assign(state, { onlyChosen: checked }));

@@ -131,10 +131,10 @@ function failures() {
 }
 
 function best() {
-  const { best: trial, metric, about, picked } = state;
+  const { best: trial, metric, about, pickedModes } = state;
   if (!metric) return [hint("No trial has reported a number yet.")];
   if (!trial) return [hint(`No trial's ${state.by} result has a finite ${metric}.`)];
-  const isGuess = !about.has_goal && !(picked.metric || picked.mode);
+  const isGuess = metric !== about.directed && !pickedModes.has(metric);
   const which = h(
     "small",
     null,
@@ -151,7 +151,7 @@ function best() {
     ),
     isGuess &&
       hint(
-        `The search does not say what is best. This is the ${state.mode === "max" ? "highest" : "lowest"} ${metric}: pick your own below.`,
+        `The search does not say which ${metric} is best. This is the ${state.mode === "max" ? "highest" : "lowest"}: you can change that below.`,
       ),
     copyable(trial.config, "its config"),
     pullCommand(trial),

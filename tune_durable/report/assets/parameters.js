@@ -2,17 +2,7 @@
 
 import { byId, fill, h } from "./dom.js";
 import { grouped } from "./overview.js";
-import {
-  axis,
-  chooseDots,
-  colour,
-  dots,
-  lines,
-  logTicks,
-  metricAxis,
-  plain,
-  within,
-} from "./parts.js";
+import { axis, chooseDots, colour, dots, lines, metricAxis, plain, within } from "./parts.js";
 import { plot } from "./plot.js";
 import { choose, layers, state } from "./state.js";
 import { number, roundValues, setting } from "./text.js";
@@ -24,7 +14,10 @@ const AXIS_WIDTH = 128;
 /** As many as fit side by side under the narrowest chart. */
 const LETTERS_ACROSS = 24;
 
-/** A parameter or the metric as an axis: `share` places a value on it, from 0 to 1. */
+/**
+ * A parameter or the metric as an axis: `share` places a value on it, from 0 to 1. Each of its
+ * `ticks` is a share, a label and a value.
+ */
 function dimension(name, scale, of) {
   const found = new Set(
     state.ranked.map(of).filter((value) => value != null && (scale !== "log" || value > 0)),
@@ -47,10 +40,11 @@ function dimension(name, scale, of) {
     scale === "categorical" || values.length < 2
       ? values
           .filter((_, at) => at % Math.ceil(values.length / MOST_TICKS) === 0)
-          .map((value) => [share(value), plain(setting(value), 14)])
+          .map((value) => [share(value), plain(setting(value), 14), value])
       : roundValues(values[0], values.at(-1), scale).map((value) => [
           (position(value) - low) / (high - low),
           number(value, 10),
+          value,
         ]);
   return { name, scale, of, share, ticks, levels: values.length };
 }
@@ -214,7 +208,8 @@ function scatter({ scale, of, share, ticks, levels }) {
     of(trial) == null ? null : share(of(trial)) + 0.3 * gap * (((trial.order * 0.618) % 1) - 0.5);
   const xOf = scale === "categorical" ? fanned : (trial) => of(trial) ?? null;
   const longest = Math.max(...ticks.map(([, text]) => text.length));
-  const isSlanted = scale === "categorical" && longest * ticks.length > LETTERS_ACROSS;
+  const stride = Math.ceil((longest * ticks.length) / LETTERS_ACROSS);
+  const isSlanted = scale === "categorical" && stride > 1;
   const categories = {
     tickangle: isSlanted ? -45 : 0,
     type: "linear",
@@ -222,16 +217,17 @@ function scatter({ scale, of, share, ticks, levels }) {
     ticktext: ticks.map(([, text]) => text),
     range: [-gap / 2, 1 + gap / 2],
   };
+  // Plotly's own labels run into each other on a short log axis.
+  const powers = {
+    type: "log",
+    tickvals: ticks.map(([, , value]) => value),
+    ticktext: ticks.map(([, text], at) => (at % stride ? " " : text)),
+  };
   return {
     traces: layers().map((layer) => dots(layer, xOf)),
     layout: {
       margin: { l: 54, r: 16, t: 14, b: isSlanted ? Math.min(28 + 5 * longest, 100) : 34 },
-      xaxis: axis(
-        "",
-        { categorical: categories, log: { ...logTicks, nticks: 5 }, linear: { type: "linear" } }[
-          scale
-        ],
-      ),
+      xaxis: axis("", { categorical: categories, log: powers, linear: { type: "linear" } }[scale]),
       yaxis: { ...metricAxis(), title: undefined },
     },
     onBox: chooseDots(xOf),

@@ -26,7 +26,13 @@ export const axis = (title, more) => ({
   ...more,
 });
 
-export const logTicks = { type: "log", minorloglabels: "complete" };
+/** Its labels stay level, and as few as fit that chart. */
+export const timeAxis = (chart) =>
+  axis("", {
+    type: "date",
+    tickangle: 0,
+    nticks: Math.max(Math.floor(chart.clientWidth / 110), 3),
+  });
 
 /** Only this margin may grow. If two did, each could change the other's labels, without end. */
 export const growsLeft = { automargin: "left" };
@@ -36,7 +42,7 @@ export const metricAxis = () =>
   axis(state.metric ?? "", {
     type: "linear",
     ...growsLeft,
-    ...(state.log && logTicks),
+    ...(state.log && { type: "log", minorloglabels: "complete" }),
     uirevision: `${state.log} ${state.metric}`,
   });
 

@@ -1,6 +1,7 @@
 // Draws the charts, one at a time. They are SVG, which needs no graphics card and prints sharply.
 
 import { endedInBox, isPressed, watchDrags } from "./box.js";
+import { byId, h } from "./dom.js";
 import { colour } from "./parts.js";
 import { choose, state, toggled } from "./state.js";
 
@@ -9,10 +10,6 @@ const NEAR = 150;
 const due = new Map();
 /** Has every chart that was ever drawn. */
 const boxHandlers = new WeakMap();
-// The library comes last in the file, so that the table need not wait for it.
-const libraryIsRead = new Promise((wake) =>
-  window.Plotly ? wake() : addEventListener("DOMContentLoaded", wake),
-);
 let isDrawing = false;
 
 /**
@@ -42,7 +39,8 @@ async function drawDue() {
   if (isDrawing) return;
   isDrawing = true;
   document.body.setAttribute("aria-busy", "true");
-  await libraryIsRead;
+  // The library takes a second to start, so the numbers and the table are shown first.
+  if (!window.Plotly) await new Promise(requestAnimationFrame);
   for (;;) {
     await pause(isPressed() ? 50 : 0);
     const element = nextDue();
@@ -60,6 +58,7 @@ addEventListener("beforeprint", () => {
 });
 
 async function draw(element) {
+  if (!window.Plotly) document.head.append(h("script", null, byId("library").textContent));
   const build = due.get(element);
   due.delete(element);
   const { traces, layout, onBox, empty } = build();

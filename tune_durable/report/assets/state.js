@@ -7,7 +7,9 @@ export const state = {
   about: null,
   trials: new Map(),
   /** Null until the user overrides the experiment's own. */
-  picked: { metric: null, mode: null },
+  pickedMetric: null,
+  /** By metric, since a loss and an accuracy are good in opposite directions. */
+  pickedModes: new Map(),
   by: "last",
   log: false,
   chosen: new Set(),
@@ -38,8 +40,8 @@ export function take({ about, trials, is_whole }) {
 
 /** Gives each trial its `value`, `valueStep` and `rank`, by the rule of `tune-durable results`. */
 export function rank() {
-  state.metric = state.picked.metric ?? state.about.metrics[0] ?? null;
-  state.mode = state.picked.mode ?? state.about.mode ?? "min";
+  state.metric = state.pickedMetric ?? state.about.metrics[0] ?? null;
+  state.mode = state.pickedModes.get(state.metric) ?? state.about.mode ?? "min";
   const sign = state.mode === "max" ? -1 : 1;
   const trials = [...state.trials.values()];
   for (const trial of trials) {

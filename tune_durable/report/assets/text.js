@@ -27,6 +27,13 @@ export function roundValues(low, high, scale) {
     const [from, to] = [low, high].map(Math.log10);
     return multiples(from, to, Math.ceil((to - from) / 5)).map((power) => Number(`1e${power}`));
   }
+  if (scale === "log" && high >= 5 * low) {
+    const digits = high >= 10 * low ? [1, 3] : [1, 2, 5];
+    const first = Math.floor(Math.log10(low));
+    return [0, 1, 2]
+      .flatMap((more) => digits.map((digit) => Number(`${digit}e${first + more}`)))
+      .filter((value) => value >= low && value <= high);
+  }
   const least = high / 5 - low / 5;
   const power = 10 ** Math.floor(Math.log10(least));
   return multiples(low, high, power * [1, 2, 5, 10].find((factor) => factor * power >= least));

@@ -3,7 +3,7 @@
 import { curveTraces } from "./curves.js";
 import { badge, byId, copyable, fill, h, hint, simpleTable, trialLink } from "./dom.js";
 import { pullCommand } from "./overview.js";
-import { axis, colour, metricAxis } from "./parts.js";
+import { axis, colour, metricAxis, plain } from "./parts.js";
 import { plot } from "./plot.js";
 import { state } from "./state.js";
 import { count, duration, moment, NOTHING, number, setting, size } from "./text.js";
@@ -132,7 +132,7 @@ function ownCurve(trial) {
     hovertemplate: "checkpoint at step %{x}<extra></extra>",
   };
   const breaks = (trial.spans ?? []).filter((span) => !["new", "pause"].includes(span.reason));
-  const mark = ({ step, reason }) => ({
+  const mark = ({ step, reason, parent }) => ({
     type: "line",
     x0: step,
     x1: step,
@@ -141,7 +141,7 @@ function ownCurve(trial) {
     y1: 1,
     line: { color: colour("muted"), width: 1, dash: "dot" },
     label: {
-      text: breaks.length <= 6 && BEGINNINGS[reason] ? reason : "",
+      text: breaks.length > 6 ? "" : parent ? "took over" : plain(reason),
       textposition: "start",
       xanchor: "left",
       textangle: 0,
