@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import numpy
 import pytest
 from ray import tune
 
@@ -18,7 +19,7 @@ def search(root, **options):
                 raise ValueError("bad shape\nsecond line")
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "model").write_text(f"{config['x']} {step}")
-                score = config["x"] - (step - 2) ** 2
+                score = numpy.float32(config["x"] - (step - 2) ** 2)  # Ray's state pickles it.
                 api.report({"score": score}, checkpoint=api.Checkpoint.from_directory(folder))
 
     return tune.Tuner(

@@ -1,5 +1,8 @@
 """Reading what has no journal. tests/e2e/test_day_after.py does so with Ray's own files."""
 
+import json
+import shutil
+
 import pytest
 
 from tests.support.stored import RELEASED, command, files_in, small_search, without_journal
@@ -71,3 +74,25 @@ def test_a_damaged_row_is_named_by_its_line(plain):
     (log,) = plain.glob("*_00001_*/result.json")
     log.write_bytes(log.read_bytes() + b"# a note\n")
     assert "line 4 is not one JSON object" in command("results", plain).error
+
+
+def test_numbers_that_ray_pickled_are_taken_from_the_log_of_the_same_step(plain):
+    expected = [(t.config["x"], t.last_result["score"]) for t in open_experiment(plain).trials]
+    (file,) = plain.glob("experiment_state*")
+    state, pickled = json.loads(file.read_text()), {"_type": "CLOUDPICKLE_FALLBACK", "value": "80"}
+    for parts in state["trial_data"]:
+        trial, metadata = map(json.loads, parts)
+        trial["config"] |= {"x": pickled, "data": pickled}
+        metadata["last_result"]["score"] = pickled
+        parts[:] = map(json.dumps, (trial, metadata))
+    file.write_text(json.dumps(state))
+    shutil.rmtree(*plain.glob("*_00001_*/checkpoint_*"))
+    (behind,) = plain.glob("*_00002_*/result.json")
+    behind.write_text(behind.read_text().splitlines()[0])
+
+    trials = open_experiment(plain).trials
+
+    unknown = "<pickled object>"
+    found = [(trial.config["x"], trial.last_result["score"]) for trial in trials]
+    assert found == [*expected[:2], (unknown, unknown)]
+    assert {trial.config["data"] for trial in trials} == {unknown}

@@ -6,11 +6,12 @@ pickles its list of checkpoints and its mode; the first is made up from the fold
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tune_durable.errors import DamagedJournalError
-from tune_durable.experiment.rows import parse_rows
+from tune_durable.experiment.ranking import STEP
+from tune_durable.experiment.rows import Row, parse_rows
 from tune_durable.experiment.sources import Records, difference, usual_files
 from tune_durable.journal import layout, records
 from tune_durable.journal.codec import expecting_shape, instant, typed
@@ -20,7 +21,7 @@ from tune_durable.journal.records import CheckpointRecord, RunRecord, TrialRecor
 from tune_durable.storage.base import Entry, Store, join
 
 _HEAD = ObjectName(Driver(0, ""), 0, SNAPSHOT, 1)
-_PICKLED = "CLOUDPICKLE_FALLBACK"
+_PICKLED, _UNREAD = "CLOUDPICKLE_FALLBACK", "<pickled object>"
 #: What Tune calls the metric of a trainable that returns a bare number, or of a search with none.
 _ANONYMOUS_METRIC = "_metric"
 
@@ -32,15 +33,18 @@ class Plain:
     def read(self, since: Moment) -> tuple[Moment, Records]:
         listing = self._store.list(recursive=True)
         run, trials, written_at = read_state(self._store, listing)
-        kept = self._checkpoints(trials, listing)
-        for trial in trials:
-            trial.latest_checkpoint = kept[trial.id][-1].path if kept[trial.id] else None
+        sizes = _checkpoint_files(listing)
+        wanted = {
+            join(trial.folder, layout.RESULT_FILE): trial
+            for trial in trials
+            if trial.folder and (trial.folder in sizes or _UNREAD in repr(trial))
+        }
+        logs = usual_files(self._store, wanted)
+        for log, trial in wanted.items():
+            rows = parse_rows(log, _whole_lines(logs.get(log, b"")))
+            _complete(trial, rows, sizes.get(str(trial.folder), {}))
         moment = as_moment(run, trials, written_at)
         moment.file_sizes = {entry.path: entry.size for entry in listing if not entry.is_folder}
-        for trial_id, checkpoints in kept.items():
-            for number, each in enumerate(checkpoints):
-                key = f"{records.CHECKPOINT}{trial_id}/{number:08d}"
-                moment.records[key] = records.dump(vars(each))
         return moment, difference(since, moment)
 
     def files(self, moment: Moment, paths: Collection[str]) -> dict[str, bytes]:
@@ -50,36 +54,38 @@ class Plain:
             for path, content in files.items()
         }
 
-    def _checkpoints(
-        self, trials: Sequence[TrialRecord], listing: Sequence[Entry]
-    ) -> dict[str, list[CheckpointRecord]]:
-        sizes: dict[str, dict[str, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
-        for entry in listing:
-            match = records.CHECKPOINT_PATH.match(entry.path)
-            if match and not entry.is_folder and (name := entry.path[match.end() :]):
-                sizes[match["trial"]][match["folder"]][name] = entry.size
-        logs = usual_files(self._store, [join(folder, layout.RESULT_FILE) for folder in sizes])
-        kept: dict[str, list[CheckpointRecord]] = defaultdict(list)
-        for trial in trials:
-            if trial.folder in sizes:
-                log = join(trial.folder, layout.RESULT_FILE)
-                rows = parse_rows(log, _whole_lines(logs.get(log, b"")))
-                metrics = dict(_by_checkpoint(trial.folder, rows))
-                for path in sorted(sizes[trial.folder], key=records.checkpoint_index):
-                    files = sizes[trial.folder][path]
-                    kept[trial.id].append(
-                        CheckpointRecord(trial.id, path, metrics.get(path, {}), files)
-                    )
-        return kept
+
+def _checkpoint_files(listing: Sequence[Entry]) -> dict[str, dict[str, dict[str, int]]]:
+    """Their sizes: by trial folder, by checkpoint, and by name."""
+    sizes: dict[str, dict[str, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
+    for entry in listing:
+        match = records.CHECKPOINT_PATH.match(entry.path)
+        if match and not entry.is_folder and (name := entry.path[match.end() :]):
+            sizes[match["trial"]][match["folder"]][name] = entry.size
+    return sizes
 
 
-def _by_checkpoint(folder: str, rows: list[dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Only a function's rows name their checkpoint. Nothing is guessed for a class's."""
-    return (
-        (f"{folder}/{row['checkpoint_dir_name']}", row)
-        for row in rows
-        if "checkpoint_dir_name" in row
-    )
+def _complete(trial: TrialRecord, rows: list[Row], files: dict[str, dict[str, int]]) -> None:
+    """Adds what the state file has only as pickles."""
+    last = next((row for row in rows[::-1] if row.get(STEP) == trial.last_result.get(STEP)), {})
+    trial.last_result = _with_numbers(trial.last_result, last)
+    trial.config = _with_numbers(trial.config, last.get("config"))
+    # Only a function's rows name their checkpoint. Nothing is guessed for a class's.
+    metrics = {f"{trial.folder}/{row.get('checkpoint_dir_name')}": row for row in rows}
+    for path in sorted(files, key=records.checkpoint_index):
+        trial.checkpoints.append(
+            CheckpointRecord(trial.id, path, metrics.get(path, {}), files[path])
+        )
+        trial.latest_checkpoint = path
+
+
+def _with_numbers(stored: Any, logged: Any) -> Any:
+    """Tune pickles NumPy's numbers in its state file, and writes them out in its log."""
+    if isinstance(stored, dict) and isinstance(logged, dict):
+        return {key: _with_numbers(each, logged.get(key)) for key, each in stored.items()}
+    if isinstance(stored, list) and isinstance(logged, list) and len(stored) == len(logged):
+        return list(map(_with_numbers, stored, logged))
+    return logged if stored == _UNREAD and isinstance(logged, int | float | list) else stored
 
 
 def _whole_lines(log: bytes) -> bytes:
@@ -135,10 +141,13 @@ def _trial(order: int, state_text: str, metadata_text: str) -> TrialRecord:
 
 
 def _without_pickles(stored: dict[str, Any]) -> Any:
-    return "<pickled object>" if stored.get("_type") == _PICKLED else stored
+    return _UNREAD if stored.get("_type") == _PICKLED else stored
 
 
 def as_moment(run: RunRecord, trials: Sequence[TrialRecord], written_at: float) -> Moment:
-    stored = {records.TRIAL + trial.id: records.dump(vars(trial)) for trial in trials}
-    stored[records.RUN] = records.dump(vars(run))
+    stored = {records.RUN: records.dump(vars(run))}
+    for trial in trials:
+        stored[records.TRIAL + trial.id] = records.dump(vars(trial) | {"checkpoints": []})
+        for number, each in enumerate(trial.checkpoints):
+            stored[f"{records.CHECKPOINT}{trial.id}/{number:08d}"] = records.dump(vars(each))
     return Moment(stored, chain=[_HEAD], written_at=written_at)
