@@ -5,6 +5,7 @@ from ray.tune.search.optuna import OptunaSearch
 from tests.support.stored import StoredRun
 from tune_durable import OptionError, open_experiment
 
+LAMBDAS = [lambda x: x, lambda x: -x]
 SPACE = {
     "lr": tune.loguniform(1e-4, 1),
     "net": {"shape": tune.choice([(8, 8), (16,)]), "depth": tune.randint(1, 4)},
@@ -55,3 +56,23 @@ def test_a_value_between_the_steps_of_a_new_space_is_left_out(old):
 def test_a_space_without_distributions_is_refused(old):
     with pytest.raises(OptionError, match="param_space"):
         old.evaluated_points({"lr": 0.1})
+
+
+def relu(x):
+    return max(x, 0)
+
+
+@pytest.mark.filterwarnings("ignore:Choices for a categorical")
+def test_a_choice_among_objects_is_learned_by_a_searcher_that_is_given_the_space(tmp_path, caplog):
+    run = StoredRun(tmp_path)
+    for name in "relu", "<lambda>":
+        run.trial(name.strip("<>"), config={"act": f"<function {name} at 0x7f12>"})
+        run.report(name.strip("<>"), score=0.5)
+    run.finish()
+    space = {"act": tune.choice([*LAMBDAS, relu])}
+
+    points = open_experiment(tmp_path).evaluated_points(space)
+
+    assert "'act' is a choice among objects" in caplog.text
+    study = OptunaSearch(space, metric="score", mode="max", **points)._ot_study
+    assert [each.params for each in study.trials] == [{"act": relu}]

@@ -1,6 +1,8 @@
 """An old search's configs and results, in the form that Tune's searchers learn from."""
 
 import json
+import logging
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
@@ -8,6 +10,10 @@ from tune_durable.errors import OptionError
 from tune_durable.experiment.ranking import Ranked
 from tune_durable.experiment.rows import flatten
 from tune_durable.journal.records import dump
+
+logger = logging.getLogger(__name__)
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 class Points(TypedDict):
@@ -25,6 +31,16 @@ def searched_in(space: Mapping[str, Any]) -> dict[str, Any]:
             "The space holds none of Tune's distributions. Give the new search's param_space, "
             "such as {'lr': tune.loguniform(1e-4, 1e-1)}."
         )
+    for name, domain in found.items():
+        try:
+            json.dumps(getattr(domain, "categories", None))
+        except TypeError:
+            logger.warning(
+                "%r is a choice among objects. A Tuner hides those from its searcher, which would "
+                "then refuse these points. Give the space to the searcher, as in OptunaSearch("
+                "space, metric=..., mode=..., **points), and only the constants to param_space.",
+                name,
+            )
     return found
 
 
@@ -57,15 +73,21 @@ def value_at(config: Any, name: str) -> Any:
     raise KeyError(name)
 
 
+def _as_stored(value: Any) -> Any:
+    """In JSON a tuple is a list, and an object its text, whose address is that of one process."""
+    return json.loads(_ADDRESS.sub("", dump(value).decode()))
+
+
 def _within(domain: Any, value: Any) -> Any:
     if domain is None:
         return value
     if hasattr(domain, "categories"):
-        # Stored as JSON, a tuple has become a list and an object its text.
-        for option in domain.categories:
-            if json.loads(dump(option)) == value:
-                return option
-        raise LookupError(value)
+        fitting = [
+            option for option in domain.categories if _as_stored(option) == _as_stored(value)
+        ]
+        if not fitting or any(each is not fitting[0] and each != fitting[0] for each in fitting):
+            raise LookupError(value)  # Lambdas, say, cannot be told apart.
+        return fitting[0]
     step = getattr(domain.sampler, "q", None)
     is_number = isinstance(value, int | float) and hasattr(domain, "lower")
     if not (is_number and domain.is_valid(value) and domain.cast(value) == value):
