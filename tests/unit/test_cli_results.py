@@ -143,3 +143,12 @@ def test_a_file_name_that_is_not_utf8_does_not_keep_steps_from_parquet(tmp_path)
     run.commit()
     assert command("results", place, "--steps", "-o", tmp_path / "steps.parquet").code == 0
     assert list(pandas.read_parquet(tmp_path / "steps.parquet")["worst"]) == ["caf?.png"]
+
+
+def test_a_long_nested_parameter_goes_by_its_last_part_if_no_other_has_that(tmp_path):
+    run = StoredRun(tmp_path)
+    for n in 1, 2:
+        run.trial(f"t{n}", config={"train_loop_config": {"lr": n, "size": n}, "net": {"size": n}})
+    run.commit()
+    titles = command("results", tmp_path).out.splitlines()[0].split()
+    assert titles[-3:] == ["lr", "train_...ig/size", "net/size"]

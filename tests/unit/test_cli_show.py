@@ -30,9 +30,17 @@ def test_a_trial_shows_its_config_curve_checkpoints_restarts_and_error(tmp_path)
     assert "x1b" not in shown
 
 
+def test_a_trial_that_diverged_after_its_curve_ends_says_so(tmp_path):
+    small_search(tmp_path)
+    assert "training_iteration = 2, score = nan" in command("show", tmp_path, "c").out
+
+
 def test_a_trial_is_found_by_any_unique_part_of_its_id():
     place = RELEASED / "finished"
     assert command("show", place, " 01 ", "--json").json["id"] == "72bac_00001"
+    (folder,) = place.glob("*_00001_*")
+    for as_tune_prints_it in "train_72bac_00001", folder.name, f"{folder}/":
+        assert command("show", place, as_tune_prints_it, "--json").json["id"] == "72bac_00001"
     assert "fits 3 trials" in command("show", place, "72BAC").error
     assert "has no trial 'zz'" in command("show", place, "zz").error
     assert "Did you mean: score?" in command("show", place, "01", "--metric", "scroe").error

@@ -16,6 +16,7 @@ from tune_durable.cli.options import (
     Source,
     folder_at,
 )
+from tune_durable.experiment.ranking import some_of
 from tune_durable.figures import format_bytes
 from tune_durable.options import count
 
@@ -93,8 +94,7 @@ def _agrees() -> bool:
 
 
 def _show_plan(plan: "Plan") -> None:
-    more = len(plan.kept_trials) - _MOST_ROWS
-    kept = ", ".join(plan.kept_trials[:_MOST_ROWS]) + (f" and {more} more" if more > 0 else "")
+    kept = some_of(plan.kept_trials, _MOST_ROWS)
     output.show_wrapped(
         f"Best finished trials by {plan.metric} ({plan.mode}): {kept or 'none yet'}", table.width()
     )

@@ -1,5 +1,6 @@
 """`results`: the trials of an experiment, or their steps."""
 
+from collections import Counter
 from typing import Annotated
 
 import typer
@@ -20,10 +21,11 @@ from tune_durable.cli.table import Column
 from tune_durable.commands.results import Results, read_results, step_rows, trial_rows
 from tune_durable.commands.tables import columns_of, writer_for
 from tune_durable.errors import OptionError
-from tune_durable.experiment.ranking import STEP
+from tune_durable.experiment.ranking import STEP, some_of
 from tune_durable.experiment.rows import Row
 
 _LONGEST_ID = 24
+_WIDEST_PARAMETER = 16
 _MOST_NAMED = 6
 
 
@@ -77,8 +79,8 @@ def _show_trials(results: Results, as_json: bool) -> None:
             Column("step", [each.step for each in trials]),
             *value,
             *(
-                Column(name, [each.parameters.get(name) for each in trials], 16)
-                for name in results.parameters
+                Column(title, [each.parameters.get(name) for each in trials], _WIDEST_PARAMETER)
+                for name, title in _titles(results.parameters).items()
             ),
         ]
     )
@@ -90,6 +92,16 @@ def _show_trials(results: Results, as_json: bool) -> None:
         order = f"not ranked: give {'' if results.metric else '--metric and '}--mode"
     output.show_wrapped(f"{count}, {order}.", table.width())
     _name_hidden(hidden)
+
+
+def _titles(names: list[str]) -> dict[str, str]:
+    """A nested name that would be cut goes by its last part, if that tells it from the others."""
+    ends = {name: name.rpartition("/")[2] for name in names}
+    uses = Counter(ends.values())
+    return {
+        name: end if len(name) > _WIDEST_PARAMETER and uses[end] == 1 else name
+        for name, end in ends.items()
+    }
 
 
 def _show_steps(rows: list[Row], metric: str | None, as_json: bool) -> None:
@@ -105,6 +117,5 @@ def _show_steps(rows: list[Row], metric: str | None, as_json: bool) -> None:
 
 def _name_hidden(titles: list[str]) -> None:
     if titles:
-        rest = len(titles) - _MOST_NAMED
-        named = ", ".join(titles[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+        named = some_of(titles, _MOST_NAMED)
         output.show_wrapped(f"No room for {named}. --json and --output have all.", table.width())

@@ -19,9 +19,11 @@ from tune_durable.cli.options import (
 )
 from tune_durable.cli.table import Column, text_of
 from tune_durable.commands.show import TrialDetails, read_trial
+from tune_durable.experiment.ranking import STEP
 from tune_durable.experiment.rows import flatten
 from tune_durable.figures import format_bytes
 from tune_durable.journal.history import Start
+from tune_durable.journal.records import reported
 
 _CURVE_ROWS, _CURVE_COLUMNS = 8, 56
 _INDENT = "  "
@@ -84,6 +86,9 @@ def _show(trial: TrialDetails, as_json: bool) -> None:
 def _facts(trial: TrialDetails) -> Iterator[tuple[str, str]]:
     yield "Trial", trial.id
     yield "Status", trial.status
+    if trial.last_result:  # The curve leaves out a NaN, so it may end before the trial did.
+        last = {name: reported(trial.last_result, name) for name in (STEP, trial.metric) if name}
+        yield "Last", ", ".join(f"{name} = {text_of(value)}" for name, value in last.items())
     if trial.folder:
         yield "Folder", trial.folder
     if trial.started_at is not None:

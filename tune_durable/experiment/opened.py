@@ -8,7 +8,7 @@ from tune_durable.errors import DamagedCheckpointError, NoExperimentError, Optio
 from tune_durable.experiment import notebook, points
 from tune_durable.experiment.index import Index
 from tune_durable.experiment.plain import Plain
-from tune_durable.experiment.ranking import Ranked, check_metric, rank, varying
+from tune_durable.experiment.ranking import Ranked, check_metric, rank, some_of, varying
 from tune_durable.experiment.rows import Row, as_arrow, as_frame, flatten, parse_rows
 from tune_durable.experiment.sources import Journal, Records, Source, usual_files
 from tune_durable.experiment.story import Failure, Story, last_failure, tell
@@ -161,17 +161,16 @@ class Experiment:
         for trial in self.trials:
             if trial_id == trial.folder:
                 return trial
-        known = ", ".join(trial.id for trial in self.trials[:_MOST_IDS_NAMED]) or "none yet"
-        more = ", ..." if len(self.trials) > _MOST_IDS_NAMED else ""
-        raise OptionError(f"{self.path} has no trial {trial_id!r}. Its trials are: {known}{more}")
+        known = some_of([trial.id for trial in self.trials], _MOST_IDS_NAMED) or "none yet"
+        raise OptionError(f"{self.path} has no trial {trial_id!r}. Its trials are: {known}")
 
     def find_trial(self, text: str) -> TrialRecord:
-        """As `trial`, or by any part of its id that no other trial's has."""
-        text = text.strip().rstrip("/")
+        """As `trial`, by any part of its id that no other has, or by Tune's name or path for it."""
+        text = text.strip() if text.strip() in self._index.by_id else Path(text.strip()).name
         found = [each.id for each in self.trials if text and text.lower() in each.id.lower()]
+        found = found or [each.id for each in self.trials if text.endswith(f"_{each.id}")]
         if len(found) > 1 and text not in found:
-            more = " and more" if len(found) > _MOST_IDS_NAMED else ""
-            named = ", ".join(found[:_MOST_IDS_NAMED]) + more
+            named = some_of(found, _MOST_IDS_NAMED)
             raise OptionError(f"{text!r} fits {len(found)} trials: {named}. Give more of the id.")
         return self.trial(found[0] if len(found) == 1 else text)
 

@@ -69,6 +69,11 @@ def near_metrics(metric: str, results: Sequence[Row]) -> str | None:
     return f"Did you mean: {listed}?" if near else f"They report: {listed}."
 
 
+def some_of(names: Sequence[str], most: int) -> str:
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
+
+
 def varying(configs: Sequence[Row]) -> list[str]:
     """The keys of flat configs whose values are not the same in all."""
     keys = dict.fromkeys(chain.from_iterable(configs))
