@@ -7,7 +7,9 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from pathlib import Path
+from statistics import mean
 
 import psutil
 import ray
@@ -47,7 +49,7 @@ def wait_for_the_other_actors(gate):
 def train(config):
     if "gate" in config:
         wait_for_the_other_actors(config["gate"])
-    in_report = 0.0
+    in_report, began = 0.0, time.time()
     for _ in range(config["steps"]):
         time.sleep(config["pause"])
         metrics = {f"metric_{n}": random.random() for n in range(config["metrics"])}
@@ -59,7 +61,8 @@ def train(config):
                 Path(folder, f"part_{n}").write_bytes(
                     os.urandom(config.get("bytes", CHECKPOINT_BYTES) // config["files"])
                 )
-            started, metrics["report_seconds"] = time.perf_counter(), in_report
+            started = time.perf_counter()
+            metrics |= {"report_seconds": in_report, "began": began, "reported": time.time()}
             tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
             in_report += time.perf_counter() - started
 
@@ -111,6 +114,19 @@ def check_complete(job, frames):
     assert [len(frame) for frame in frames] == [shape["steps"]] * shape["trials"]
 
 
+def profile(last_results, began, seconds):
+    """Splits the time of `fit()` into four parts, each a mean over the actors."""
+    by_actor = defaultdict(list)
+    for result in last_results:
+        by_actor[result["pid"]].append((result["began"] - began, result["reported"] - began))
+    parts = {
+        "before the first step": mean(min(spans)[0] for spans in by_actor.values()),
+        "in trials": mean(sum(b - a for a, b in spans) for spans in by_actor.values()),
+        "after the last step": mean(seconds - max(spans)[1] for spans in by_actor.values()),
+    }
+    return parts | {"between trials": seconds - sum(parts.values())}
+
+
 def fit(job, filesystem):
     ray.init(address=job["address"], log_to_driver=False)
     config = None
@@ -118,7 +134,7 @@ def fit(job, filesystem):
         import tune_durable
 
         config = tune_durable.DurableSyncConfig(**job.get("options", {}))
-    started = time.perf_counter()
+    started, began = time.perf_counter(), time.time()
     results = tuner_for(
         job,
         name="exp",
@@ -127,11 +143,12 @@ def fit(job, filesystem):
         sync_config=config,
         verbose=0,
     ).fit()
-    measured = {"seconds": time.perf_counter() - started}
+    measured = {"seconds": time.perf_counter() - started, "began": began}
     assert not results.errors
     check_complete(job, [result.metrics_dataframe for result in results])
     if job["work"] == "frequent checkpoints":
         assert {len(result.best_checkpoints) for result in results} == {2}
+        measured |= profile([result.metrics for result in results], began, measured["seconds"])
     extras = ("upload_seconds", "extra_mib", "report_seconds")
     return measured | {name: value for name, value in results[0].metrics.items() if name in extras}
 

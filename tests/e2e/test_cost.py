@@ -51,6 +51,7 @@ def test_the_control_loop_never_calls_storage_and_files_cost_one_request(here, b
     assert not [path for path in writes if path.endswith("/")]
     assert {n for path, n in writes.items() if "checkpoint_0" in path} == {1}
     assert max(n for path, n in writes.items() if path.endswith("result.json")) <= 2
+    assert max(n for path, n in writes.items() if "experiment_state" in path) <= 2
     # Ray's own filesystem would show here: it reads logs back, and asks before it writes.
     assert not [line for line in requests if line.startswith("GET") and "?" not in line]
     checkpoints, trials = 6 * 5, 6

@@ -21,7 +21,7 @@ EVENTS_PREFIX = "events.out.tfevents."
 SET_ASIDE_FILE = "set_aside.jsonl"
 #: Here a fork lists the checkpoints that it copies, until its first commit names them.
 FORKING = f"{ROOT}/forking"
-#: How our state file begins until its run has finished or is exported. Ray ignores the key.
+#: How our state file begins until all trials have ended, or an export. Ray ignores the key.
 UNFINISHED_STATE = b'{"tune_durable": {"unfinished": true}, '
 
 _STATE_FILE = re.compile(r"experiment_state-(.*)\.json")

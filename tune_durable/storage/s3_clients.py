@@ -175,6 +175,7 @@ class BotocoreClient(S3Client):
         if self._session.profile not in (None, *self._session.available_profiles):
             # pyarrow passes over a profile that does not exist, where botocore would fail.
             self._session = botocore.session.Session({"profile": (None, None, None, None)})
+        self._session.register_component("data_loader", _shared_loader())
 
     def pieces(self, body: Any) -> Generator[bytes, None, None]:
         try:
@@ -217,6 +218,14 @@ class BotocoreClient(S3Client):
             verify=options.get("tls_ca_file_path") or _system_authorities(),
             config=config,
         )
+
+
+@functools.cache
+def _shared_loader() -> Any:
+    """Parsing botocore's description of S3 is most of what a new client costs."""
+    import botocore.loaders
+
+    return botocore.loaders.create_loader(os.environ.get("AWS_DATA_PATH"))
 
 
 class _Views(io.BytesIO):

@@ -7,6 +7,7 @@
 From any stage after the first, `release` lets go of the experiment.
 """
 
+import math
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -19,7 +20,7 @@ from tune_durable.journal.joined import open_joined
 from tune_durable.journal.moment import Change
 from tune_durable.journal.siblings import HAS_SIBLINGS, Siblings
 from tune_durable.storage.retry import RetryingStore
-from tune_durable.threads import parallel_map
+from tune_durable.threads import Job, parallel_map
 from tune_durable.transfer import session, upload_marks
 from tune_durable.transfer.batch import Batch
 from tune_durable.transfer.checkpoint_remains import abort_abandoned
@@ -213,10 +214,10 @@ class Sealed:
         run, threads, capture = self.run, self.run.threads, self.run.capture
         if self.takes_files:
             threads.submit(capture.staging.take())
-        if self.is_finished:
-            threads.flush_journal(deadline)
-            self._sweep_uploads(deadline)
+        sweeping = self._sweep_uploads(deadline) if self.is_finished else None
         flushed = threads.flush(deadline, capture.binding.storage.config.sync_artifacts)
+        if sweeping:
+            self.hold.crew.wait(sweeping, deadline)
         # Only now is it finished: the word promises that Tune's usual files are exact.
         record = records.dump(vars(replace(run.record, finished=self.is_finished)))
         flushed.commit(Change({records.RUN: record, records.FIGURES: run.pace.figures()}), deadline)
@@ -224,18 +225,27 @@ class Sealed:
             flushed.publish(layout.TUNER_FILE, run.tuner.finished_file(), deadline)
         return Flushed(flushed, capture, self.is_finished)
 
-    def _sweep_uploads(self, deadline: float) -> None:
-        """Releases what lost workers have uploaded, and drops the marks that prove nothing more."""
-        threads, book = self.run.threads, self.run.capture.book
-        store = self.hold.store.with_options(deadline - time.monotonic())
-        marks = upload_marks.list_marks(store)
+    def _sweep_uploads(self, deadline: float) -> Job:
+        """Releases what lost workers have uploaded. The job drops the marks that prove no more."""
+        threads, book, crew = self.run.threads, self.run.capture.book, self.hold.crew
+        store = self.hold.store.with_options(math.inf)
+        marks = crew.call("marks", lambda: upload_marks.list_marks(store), deadline)
         book.note_strays(marks)
         threads.submit(Batch(Change(self.run.capture.references.changes(None))))
         threads.flush_journal(deadline)
-        self.hold.lease.check()
-        if any(each.progress.given_up for each in book.tracked.values()):
-            abort_abandoned(store)
-        upload_marks.drop(store, marks, keep={m for some in book.strays.values() for m in some})
+        lost_workers = any(each.progress.given_up for each in book.tracked.values())
+        kept = {mark for some in book.strays.values() for mark in some}
+
+        def drop() -> None:
+            self.hold.lease.check()
+            if lost_workers:
+                abort_abandoned(store)
+            upload_marks.drop(store, marks, kept)
+
+        job = crew.start("marks", drop, lambda _: None)
+        if marks or lost_workers:
+            job.wake()
+        return job
 
 
 class Rested(Sealed):

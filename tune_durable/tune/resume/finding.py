@@ -1,7 +1,7 @@
 """Finds the journal of an experiment that Ray is about to open."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from tune_durable.experiment import Experiment
 from tune_durable.journal import layout
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.names import ROOT
-from tune_durable.storage.base import Store
+from tune_durable.storage.base import Entry, Store
 from tune_durable.storage.location import Location, locate
 from tune_durable.storage.retry import RetryingStore
 
@@ -24,6 +24,7 @@ class Found(NamedTuple):
     moment: Moment
 
 
+_Listed = tuple[Location, RetryingStore, Sequence[Entry]]
 _found: ContextVar[Found | None] = ContextVar("found", default=None)
 
 
@@ -38,12 +39,22 @@ def already_found(found: Found) -> Iterator[None]:
 
 
 def looks_durable(place: Any, filesystem: Any) -> bool:
-    """False also for a place that cannot be listed: that is for plain Ray to report."""
+    return _open_if_durable(place, filesystem) is not None
+
+
+def _open(place: Any, filesystem: Any) -> _Listed:
+    store = (location := locate(place, filesystem)).open()
+    return location, store, store.list()
+
+
+def _open_if_durable(place: Any, filesystem: Any) -> _Listed | None:
+    """None also for a place that cannot be listed: that is for plain Ray to report."""
     try:
-        return any(entry.name == ROOT for entry in locate(place, filesystem).open().list())
+        listed = _open(place, filesystem)
     except (OptionError, StorageError) as error:
         logger.debug("Leaving this place to Ray: %s", error)
-        return False
+        return None
+    return listed if any(entry.name == ROOT for entry in listed[2]) else None
 
 
 def journaled(store: Store) -> Experiment:
@@ -72,11 +83,9 @@ def find_journal(place: Any, filesystem: Any, must_open: bool) -> Found | None:
     """The experiment's last moment, unless it is plain Ray's, or plain Ray has continued it."""
     if found := _found.get():
         return found
-    if not must_open and not looks_durable(place, filesystem):
+    if not (listed := (_open if must_open else _open_if_durable)(place, filesystem)):
         return None
-    location = locate(place, filesystem)
-    store = location.open()
-    entries = store.list()
+    location, store, entries = listed
     moment = layout.stored_moment(store, entries)
     if not moment or layout.newer_plain_state(entries, moment):
         return None

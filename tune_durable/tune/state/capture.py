@@ -100,7 +100,8 @@ class Capture:
             # Waiting for the GIL or a core is no reason to commit less often.
             trials_cost = time.thread_time() - cpu_started
             parts_started = time.monotonic()
-            if batch.change.records or last:  # The loop's counter alone is not worth a commit.
+            # The loop's counter alone is not worth a commit.
+            if batch.change.records or last or (view_of and loop.is_finished):
                 self.agenda.iteration = loop.iteration
             self.agenda.total_time, self.agenda.stopped_cleanly = loop.total_time, last
             self.parts.capture(self.book.next_order, into=batch.change.records)
@@ -116,7 +117,7 @@ class Capture:
             self._meter.add_round(time.monotonic() - started)
             self._state_files.are_outdated |= last or bool(batch.change.records)
             if view_of and loop.trials and self._state_files.are_outdated:
-                self._render(batch, loop, view_of, lags=not finished)
+                self._render(batch, loop, view_of)
         self._taken, batch.queued_at = Batch(), time.monotonic()
         return batch
 
@@ -138,11 +139,11 @@ class Capture:
             batch.staged_no_longer += self.staging.forget_logs(self._ended[0])
             self._ended.popleft()
 
-    def _render(self, batch: Batch, loop: Loop, session: str, lags: bool) -> None:
+    def _render(self, batch: Batch, loop: Loop, session: str) -> None:
         started = time.thread_time()
         sizes = self._state_files.metric_sizes(loop.trials)
-        batch.rendered = self._state_files.render(
-            loop.trials, self.parts.for_plain_ray(session, loop.started_at), lags
-        )
+        rest = self.parts.for_plain_ray(session, loop.started_at)
+        # Tune's own last save thus stores the very bytes that the final flush would.
+        batch.rendered = self._state_files.render(loop.trials, rest, lags=not loop.is_finished)
         self._view_cost = time.thread_time() - started
         self._meter.add(PhaseFigures(seconds=self._view_cost, largest=sizes))
