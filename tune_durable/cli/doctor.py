@@ -10,17 +10,11 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from tune_durable.cli import output
-from tune_durable.cli.options import (
-    UNSOUND,
-    AsJson,
-    Endpoint,
-    folder_at,
-)
+from tune_durable.cli.options import UNSOUND, AsJson, Endpoint, folder_at
 from tune_durable.commands import doctor
 from tune_durable.commands.doctor import Report
 from tune_durable.commands.probes import Measurements
 from tune_durable.figures import PhaseFigures, format_bytes
-from tune_durable.storage.location import Location
 from tune_durable.threads import PARALLEL_REQUESTS
 
 
@@ -32,18 +26,15 @@ def command(
     endpoint_url: Endpoint = None,
 ) -> None:
     """Measure a store, and name the bottleneck of an experiment's sync."""
-    report = _examine(folder_at(place, endpoint_url))
-    _show(report, as_json)
-    raise typer.Exit(UNSOUND if report.store.problems else 0)
-
-
-def _examine(location: Location) -> Report:
-    """Takes SIGTERM for Ctrl-C, so that the probes are removed when a job scheduler ends us."""
+    location = folder_at(place, endpoint_url)
+    # SIGTERM is taken for Ctrl-C, so that the probes are removed when a job scheduler ends us.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return doctor.examine(location)
+        report = doctor.examine(location)
     finally:
         signal.signal(signal.SIGTERM, before)
+    _show(report, as_json)
+    raise typer.Exit(UNSOUND if report.store.problems else 0)
 
 
 def _show(report: Report, as_json: bool) -> None:

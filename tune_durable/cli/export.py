@@ -5,12 +5,7 @@ from typing import Annotated
 import typer
 
 from tune_durable.cli import output
-from tune_durable.cli.options import (
-    Endpoint,
-    Run,
-    Source,
-    folder_at,
-)
+from tune_durable.cli.options import Endpoint, Run, Source, folder_at
 
 
 def command(

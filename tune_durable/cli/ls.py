@@ -7,11 +7,7 @@ from typing import Annotated
 import typer
 
 from tune_durable.cli import output, progress, table
-from tune_durable.cli.options import (
-    AsJson,
-    Endpoint,
-    folder_at,
-)
+from tune_durable.cli.options import AsJson, Endpoint, folder_at
 from tune_durable.cli.table import Column
 from tune_durable.commands.ls import Listed, read_listing
 

@@ -8,14 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tune_durable.cli import output, progress, table
-from tune_durable.cli.options import (
-    AsJson,
-    Endpoint,
-    Metric,
-    Mode,
-    Source,
-    folder_at,
-)
+from tune_durable.cli.options import AsJson, Endpoint, Metric, Mode, Source, folder_at
 from tune_durable.experiment.ranking import some_of
 from tune_durable.figures import format_bytes
 from tune_durable.options import count

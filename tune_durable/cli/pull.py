@@ -6,16 +6,7 @@ from typing import Annotated
 import typer
 
 from tune_durable.cli import output, progress
-from tune_durable.cli.options import (
-    Endpoint,
-    Metric,
-    Mode,
-    Run,
-    Source,
-    folder_at,
-    opened,
-    warn,
-)
+from tune_durable.cli.options import Endpoint, Metric, Mode, Run, Source, folder_at, opened, warn
 from tune_durable.commands.pull import Choice, Pulled, local_folder, pull
 from tune_durable.errors import OptionError
 from tune_durable.figures import format_bytes

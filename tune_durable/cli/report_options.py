@@ -5,14 +5,7 @@ from typing import Annotated
 import typer
 
 from tune_durable.cli import report as page
-from tune_durable.cli.options import (
-    Endpoint,
-    Metric,
-    Mode,
-    Run,
-    Source,
-    folder_at,
-)
+from tune_durable.cli.options import Endpoint, Metric, Mode, Run, Source, folder_at
 from tune_durable.errors import OptionError
 from tune_durable.report.data import Request
 

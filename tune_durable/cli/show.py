@@ -9,14 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from tune_durable.cli import output, table
-from tune_durable.cli.options import (
-    AsJson,
-    Endpoint,
-    Run,
-    Source,
-    opened,
-    warn,
-)
+from tune_durable.cli.options import AsJson, Endpoint, Run, Source, opened, warn
 from tune_durable.cli.table import Column, text_of
 from tune_durable.commands.show import TrialDetails, read_trial
 from tune_durable.experiment.ranking import STEP

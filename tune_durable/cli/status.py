@@ -12,15 +12,7 @@ from rich.console import Group
 from rich.live import Live
 
 from tune_durable.cli import output
-from tune_durable.cli.options import (
-    AsJson,
-    Endpoint,
-    Metric,
-    Mode,
-    Run,
-    Source,
-    opened,
-)
+from tune_durable.cli.options import AsJson, Endpoint, Metric, Mode, Run, Source, opened
 from tune_durable.commands.status import Status, read_status
 from tune_durable.commands.writer import Writer
 from tune_durable.errors import OptionError, StorageError

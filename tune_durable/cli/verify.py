@@ -6,14 +6,7 @@ from typing import Annotated
 import typer
 
 from tune_durable.cli import output, progress
-from tune_durable.cli.options import (
-    UNSOUND,
-    AsJson,
-    Endpoint,
-    Run,
-    Source,
-    folder_at,
-)
+from tune_durable.cli.options import UNSOUND, AsJson, Endpoint, Run, Source, folder_at
 from tune_durable.commands.verify import Report, verify
 from tune_durable.figures import format_bytes
 from tune_durable.journal.joined import open_joined

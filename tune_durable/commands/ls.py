@@ -11,12 +11,7 @@ from typing import Any
 
 from tune_durable.commands.progress import Tally, Watch
 from tune_durable.commands.writer import age, writer_of
-from tune_durable.errors import (
-    DamagedJournalError,
-    OptionError,
-    TuneDurableError,
-    UnsafePathError,
-)
+from tune_durable.errors import DamagedJournalError, OptionError, TuneDurableError, UnsafePathError
 from tune_durable.experiment import plain
 from tune_durable.experiment.sources import PASSED_OVER
 from tune_durable.journal import layout, records

@@ -10,7 +10,7 @@ from tune_durable.experiment.index import Index
 from tune_durable.experiment.plain import Plain
 from tune_durable.experiment.ranking import Ranked, check_metric, rank, some_of, varying
 from tune_durable.experiment.rows import Row, as_arrow, as_frame, flatten, parse_rows
-from tune_durable.experiment.sources import Journal, Records, Source, usual_files
+from tune_durable.experiment.sources import Journal, Records, usual_files
 from tune_durable.experiment.story import Failure, Story, last_failure, tell
 from tune_durable.experiment.train import TrainRuns
 from tune_durable.figures import Diagnosis, PhaseFigures, diagnose
@@ -51,7 +51,7 @@ class Experiment:
         self.store = store
         self._train = TrainRuns(location)
         self._wanted_run = run
-        self._source: Source = Journal(store, run)
+        self._source: Journal | Plain = Journal(store, run)
         self._index = Index()
         self._failures: dict[str, Failure | None] = {}
         self.moment = Moment()

@@ -1,7 +1,6 @@
 """Where an opened experiment gets its moments and its files from."""
 
 from collections.abc import Collection, Mapping
-from typing import Protocol
 
 from tune_durable.errors import DamagedJournalError, NoExperimentError
 from tune_durable.journal import layout, reader
@@ -13,14 +12,6 @@ from tune_durable.threads import parallel_map
 PASSED_OVER = "Part of the journal is damaged and was passed over. Run `tune-durable verify`."
 #: By key. None stands for one that was removed.
 Records = Mapping[str, bytes | None]
-
-
-class Source(Protocol):
-    def read(self, since: Moment) -> tuple[Moment, Records]:
-        """The newest moment, and the records in which it differs from `since`."""
-
-    def files(self, moment: Moment, paths: Collection[str]) -> dict[str, bytes]:
-        """Those of `paths` that exist."""
 
 
 def require_moment(store: Store, run: int | None = None, before_damage: bool = False) -> Moment:
@@ -57,6 +48,7 @@ class Journal:
         self._handed_out: Moment | None = None
 
     def read(self, since: Moment) -> tuple[Moment, Records]:
+        """The newest moment, and the records in which it differs from `since`."""
         try:
             keys, found = self._cursor.advance().records, self._cursor.moment
         except DamagedJournalError:
@@ -71,4 +63,5 @@ class Journal:
         return moment, changed if is_next else difference(since, moment)
 
     def files(self, moment: Moment, paths: Collection[str]) -> dict[str, bytes]:
+        """Those of `paths` that exist."""
         return reader.read_files(self._store, moment, set(paths).__contains__)
