@@ -6,6 +6,7 @@ from html import escape
 from benchmarks.bench import BACKGROUND, FLOOR, OURS, OURS_FAR, OURS_LOCAL, PYARROW, S3FS
 
 FITS = ("many trials", "frequent checkpoints")
+PARTS = ("before the first step", "in trials", "between trials", "after the last step")
 #: What each of them may request, beside two requests a second.
 REQUEST_BUDGETS = {"many trials": 8 * 200, "frequent checkpoints": 16 * 160 + 8 * 16}
 
@@ -37,6 +38,13 @@ def timing_rows(samples):
             ratio = f"{median(each) / median(runs[FLOOR]):.2f}" if FLOOR in runs else ""
             requests = spread(each, "requests", 0) if "S3" in name else ""
             yield f"| {work} | {name} | {spread(each)} | {ratio} | {requests} |"
+
+
+def profile_rows(samples):
+    yield f"| Frequent checkpoints, seconds | {' | '.join(PARTS)} |"
+    yield "|---" * (1 + len(PARTS)) + "|"
+    for name, each in samples.get("frequent checkpoints", {}).items():
+        yield f"| {name} | {' | '.join(f'{median(each, part):.2f}' for part in PARTS)} |"
 
 
 def other_rows(samples):
@@ -121,9 +129,8 @@ def chart(samples):
 
 
 def write(samples, folder):
-    table = "\n".join(
-        [*timing_rows(samples), "", *other_rows(samples), "", *growth_rows(samples), ""]
-    )
+    tables = timing_rows, profile_rows, other_rows, growth_rows
+    table = "\n\n".join("\n".join(rows(samples)) for rows in tables) + "\n"
     (folder / "table.md").write_text(table)
     (folder / "performance.svg").write_text(chart(samples))
     print(table)

@@ -143,7 +143,7 @@ def fit(job, filesystem):
         sync_config=config,
         verbose=0,
     ).fit()
-    measured = {"seconds": time.perf_counter() - started, "began": began}
+    measured = {"seconds": time.perf_counter() - started}
     assert not results.errors
     check_complete(job, [result.metrics_dataframe for result in results])
     if job["work"] == "frequent checkpoints":

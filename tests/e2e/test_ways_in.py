@@ -19,7 +19,7 @@ from tune_durable import DurableExperimentStateManager, DurableSyncConfig, Durab
 from tune_durable.cli.app import run as command_line
 from tune_durable.journal.reader import read_moment
 from tune_durable.storage.local import LocalStore
-from tune_durable.transfer.staging import MOST_REWRITTEN_BYTES
+from tune_durable.transfer.staging import JOURNAL_SHARE
 
 ONE = {"grid": [0.5]}
 TWO = {"grid": [0.3, 0.5], "at_once": 1}
@@ -197,7 +197,7 @@ def test_what_a_function_writes_to_its_trial_dir_reaches_storage(here, tmp_path)
     def train(config):
         folder = Path(searches.api.get_context().get_trial_dir())
         (folder / "notes.txt").write_text(json.loads((folder / "params.json").read_text())["note"])
-        for step, size in enumerate([9, MOST_REWRITTEN_BYTES, MOST_REWRITTEN_BYTES + 1]):
+        for step, size in enumerate([9, JOURNAL_SHARE // 4, JOURNAL_SHARE // 4 + 1]):
             (folder / "model").write_bytes(random.Random(step).randbytes(size))
             searches.api.report({"step": step})
 
@@ -207,7 +207,7 @@ def test_what_a_function_writes_to_its_trial_dir_reaches_storage(here, tmp_path)
     tune.Tuner.restore(str(tmp_path / "exp"), train).fit()
     assert command_line(["export", str(tmp_path / "exp"), str(tmp_path / "out")]) == 0
 
-    model = random.Random(2).randbytes(MOST_REWRITTEN_BYTES + 1)
+    model = random.Random(2).randbytes(JOURNAL_SHARE // 4 + 1)
     for place in "exp", "out":
         files = checks.files_of(tmp_path / place / Path(result.path).name)
         assert (files["notes.txt"], files["model"] == model) == (b"kept", True)

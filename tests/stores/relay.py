@@ -10,7 +10,7 @@ from tune_durable.journal.moment import GARBAGE, Change, Edit, Moment
 from tune_durable.journal.reader import read_files, read_moment
 from tune_durable.journal.writer import JournalWriter
 from tune_durable.storage.location import locate
-from tune_durable.transfer.folders import download_folder, upload_folder
+from tune_durable.transfer.checkpoints import Manifest, download_checkpoint, upload_checkpoint
 
 LOG, WEIGHTS = "trial é/result.json", "model/weights"
 
@@ -25,12 +25,13 @@ def run_leg(folder, filesystem=None):
     change = Change({"latest": checkpoint.encode()}, {LOG: Edit(len(log), line)})
     with tempfile.TemporaryDirectory() as scratch:
         if previous := base.records.get("latest", b"").decode():
-            download_folder(store, previous, Path(scratch), expected={WEIGHTS: len(log)})
+            download_checkpoint(store, Manifest(previous, {WEIGHTS: len(log)}), Path(scratch))
             change.records[GARBAGE + previous] = b""
         Path(scratch, "model").mkdir(exist_ok=True)
         with Path(scratch, WEIGHTS).open("ab") as weights:
             weights.write(line)
-        change.records["files"] = ",".join(upload_folder(Path(scratch), store, checkpoint)).encode()
+        stored = upload_checkpoint(Path(scratch), store, checkpoint)
+        change.records["files"] = ",".join(stored.files).encode()
     writer = JournalWriter(store, lease, 1, base)
     writer.commit(change)
     writer.commit(Change())

@@ -14,7 +14,7 @@ from tune_durable.journal.writer import Compaction, JournalWriter
 from tune_durable.storage.base import CHUNK_BYTES
 from tune_durable.storage.location import locate
 from tune_durable.threads import parallel_map
-from tune_durable.transfer.folders import download_folder, upload_folder
+from tune_durable.transfer.checkpoints import download_checkpoint, upload_checkpoint
 
 AWKWARD_NAMES = ["a b", "déjà-vu 試", "100%", "a%20b", "lr=0.1,x+y&z#1", "w[0]", "logs.gz", "a.zst"]
 UNSAFE_PATHS = ["../outside", "a/../../outside", "/outside", "a//b", "..", ".", "a\0b"]
@@ -130,10 +130,10 @@ class StoreConformance:
         (source / "sub/hollow").mkdir(parents=True)
         (source / "empty").write_bytes(b"")
         (source / "sub/weights.gz").write_bytes(b"plain")
-        sizes = upload_folder(source, store, "trial/checkpoint")
-        assert sizes == {"empty": 0, "sub/weights.gz": 5}
+        saved = upload_checkpoint(source, store, "trial/checkpoint")
+        assert saved.files == {"empty": 0, "sub/weights.gz": 5}
         assert store.get("trial/checkpoint/empty") == b""
-        download_folder(store, "trial/checkpoint", target, expected=sizes)
+        download_checkpoint(store, saved, target)
         assert (target / "empty").read_bytes() == b""
         assert (target / "sub/weights.gz").read_bytes() == b"plain"
         assert list((target / "sub/hollow").iterdir()) == []

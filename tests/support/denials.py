@@ -14,7 +14,7 @@ from tune_durable.journal.moment import GARBAGE
 from tune_durable.journal.reader import read_files, read_moment
 from tune_durable.storage import local_files
 from tune_durable.storage.location import locate
-from tune_durable.transfer.folders import download_folder, upload_folder
+from tune_durable.transfer.checkpoints import Manifest, download_checkpoint, upload_checkpoint
 from tune_durable.transfer.incremental import FolderSync
 from tune_durable.transfer.session import Claimed, new_meters
 from tune_durable.transfer.staging import Staging
@@ -75,10 +75,10 @@ def _drive(experiment, local, number):
         trial, earlier = staging.root / "t", f"t/checkpoint_{number - 1:06d}"
         if base:
             staging.restore(read_files(store, base))
-            download_folder(store, earlier, local / "checkpoint")
+            download_checkpoint(store, Manifest(earlier), local / "checkpoint")
             local_files.remove_file(trial / f"own/{number - 1}")
         local_files.write_tail(local / "checkpoint/sub/model", number - 1, text)
-        upload_folder(local / "checkpoint", store, f"t/checkpoint_{number:06d}")
+        upload_checkpoint(local / "checkpoint", store, f"t/checkpoint_{number:06d}")
         local_files.write_file(local / "work/artifact", text)
         FolderSync(local / "work", locate(experiment / "t").open(), is_trial=True).push()
         local_files.write_file(trial / f"own/{number}", b"own")

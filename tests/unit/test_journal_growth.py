@@ -110,10 +110,6 @@ def test_a_hold_reuses_the_last_one_and_stands_still():
 def test_a_driver_that_changes_nothing_writes_nothing():
     run = Growing(10)
     writer, before = take_over(run.store), dict(run.store.files)
-    same = Change({"trial/1": writer.moment.records["trial/1"], "absent": None})
-    assert not writer.moment.is_changed_by(same)
-    for change in Change({"trial/1": None}), Change(edits={log_of(1): Edit(0, b"")}):
-        assert writer.moment.is_changed_by(change)
     writer.compact_if_due()
     writer.prune()
     with writer.hold(0) as held:

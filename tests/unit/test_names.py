@@ -12,7 +12,8 @@ from tune_durable.journal.moment import Change, Edit
 from tune_durable.journal.reader import read_files, read_moment
 from tune_durable.storage import names
 from tune_durable.storage.local import LocalStore
-from tune_durable.transfer.folders import download_folder, upload_folder
+from tune_durable.transfer.checkpoints import Manifest, download_checkpoint, upload_checkpoint
+from tune_durable.transfer.folders import download_folder
 
 ELSEWHERE_ON_WINDOWS = [
     *["w:0.npy", "C:/outside", "sub/c:outside", "..\\outside", ".. /outside", "\\\\host\\share"],
@@ -29,7 +30,7 @@ def test_every_name_that_a_disk_holds_comes_back_from_a_checkpoint_and_the_journ
         (tmp_path / "source" / name).write_bytes(data)
     store, path = LocalStore(tmp_path / "exp"), "t/checkpoint_000000"
     record = records.CheckpointRecord(
-        "t", path, {}, upload_folder(tmp_path / "source", store, path)
+        "t", path, {}, upload_checkpoint(tmp_path / "source", store, path).files
     )
     edits = {name: Edit(0, data) for name, data in content.items()}
     take_over(store).commit(Change({f"{records.CHECKPOINT}t/0": records.dump(vars(record))}, edits))
@@ -37,7 +38,7 @@ def test_every_name_that_a_disk_holds_comes_back_from_a_checkpoint_and_the_journ
     moment = read_moment(store)
     assert read_files(store, moment, lambda _: True) == content
     assert records.read_checkpoints(moment) == {"t/0": record}
-    download_folder(store, path, tmp_path / "target", record.files)
+    download_checkpoint(store, record, tmp_path / "target")
     assert {name: (tmp_path / "target" / name).read_bytes() for name in content} == content
 
 
@@ -45,8 +46,11 @@ def test_every_name_that_a_disk_holds_comes_back_from_a_checkpoint_and_the_journ
 def test_windows_writes_no_name_that_it_would_take_for_another_place(name, tmp_path, monkeypatch):
     monkeypatch.setattr(names, "_ON_WINDOWS", True)
     assert names.check_path(name) == name
+    store = MemoryStore({"c/a": b"", f"c/{name}": b"x"})
     with pytest.raises(UnsafePathError, match="On Windows"):
-        download_folder(MemoryStore({"c/a": b"", f"c/{name}": b"x"}), "c", tmp_path / "target")
+        download_folder(store, "c", tmp_path / "target")
+    with pytest.raises(UnsafePathError, match="On Windows"):
+        download_checkpoint(store, Manifest("c"), tmp_path / "target")
     with pytest.raises(UnsafePathError, match="On Windows"):
         LocalStore(tmp_path).put(name, b"x")
     assert list(tmp_path.iterdir()) == []

@@ -6,9 +6,10 @@ from tests.support.conformance import S3_FORMS, files_in, s3_location
 from tests.support.doorman import doorman
 from tests.support.fakes import MemoryStore
 from tests.support.s3 import Bucket
-from tune_durable.errors import StorageError, UnsafePathError
+from tune_durable.errors import DamagedCheckpointError, StorageError, UnsafePathError
 from tune_durable.storage.location import locate
-from tune_durable.transfer.folders import copy_file, download_folder, is_excluded, upload_folder
+from tune_durable.transfer.checkpoints import Manifest, download_checkpoint, upload_checkpoint
+from tune_durable.transfer.folders import copy_file, download_folder, is_excluded
 from tune_durable.transfer.incremental import FolderSync
 
 
@@ -25,7 +26,7 @@ def test_a_checkpoint_costs_one_request_a_file_and_leaves_no_markers(bucket, for
     requests = []
     with doorman(bucket.server, requests.append) as proxy:
         store = s3_location(Bucket(proxy, bucket.name), form, "exp").open()
-        upload_folder(source, store, "t/c")
+        upload_checkpoint(source, store, "t/c")
         assert len(requests) == 3
         assert bucket.contents("exp/t/c/") == {"a": b"a", "b": b"b", "sub/c": b"sub/c"}
         assert len(bucket.contents()) == 3
@@ -35,7 +36,7 @@ def test_a_checkpoint_costs_one_request_a_file_and_leaves_no_markers(bucket, for
 
 def test_an_empty_checkpoint_still_exists(tmp_path):
     (tmp_path / "empty").mkdir()
-    assert upload_folder(tmp_path / "empty", locate(tmp_path / "exp").open(), "t/c") == {}
+    assert upload_checkpoint(tmp_path / "empty", locate(tmp_path / "exp").open(), "t/c").files == {}
     assert (tmp_path / "exp/t/c").is_dir()
 
 
@@ -46,15 +47,16 @@ def test_links_are_followed_but_not_in_circles(source):
     (source / "x").mkdir()
     (source / "x/to_sub").symlink_to(source / "sub")
     (source / "sub/to_x").symlink_to(source / "x")
-    sizes = upload_folder(source, MemoryStore(), "c")
+    sizes = upload_checkpoint(source, MemoryStore(), "c").files
     assert sorted(sizes) == ["a", "b", "link", "sub/c", "x/to_sub/c"]
 
 
 @pytest.mark.parametrize("expected", [{"weights": 4}, {"absent": 0}])
-def test_an_incomplete_folder_is_refused_before_anything_is_written(expected, tmp_path):
-    with pytest.raises(StorageError, match=f"incomplete: '{next(iter(expected))}'"):
-        download_folder(MemoryStore({"c/weights": b"cut"}), "c", tmp_path / "target", expected)
-    assert not (tmp_path / "target").exists()
+def test_a_file_that_is_cut_or_gone_is_named_and_never_put_in_place(expected, tmp_path):
+    [name] = expected
+    with pytest.raises(DamagedCheckpointError, match=f"damaged: '{name}'"):
+        download_checkpoint(MemoryStore({"c/weights": b"cut"}), Manifest("c", expected), tmp_path)
+    assert set(os.listdir(tmp_path)) <= {"weights"} - {name}
 
 
 @pytest.mark.parametrize("key", ["c/../outside", "c//outside"])
@@ -124,7 +126,7 @@ def test_a_file_whose_upload_failed_goes_again(source):
 @pytest.mark.parametrize("form", ["folder", *S3_FORMS])
 def test_a_pull_fetches_only_what_changed_on_either_side(bucket, form, source, tmp_path):
     store = (locate(tmp_path / "exp") if form == "folder" else s3_location(bucket, form)).open()
-    upload_folder(source, store, "")
+    upload_checkpoint(source, store, "")
     sync = FolderSync(target := tmp_path / "target", store)
 
     def downloads():

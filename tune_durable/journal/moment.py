@@ -162,13 +162,6 @@ class Moment:
         self.file_sizes.update(sizes)
         self._note((), sizes)
 
-    def is_changed_by(self, change: Change) -> bool:
-        return (
-            any(self.records.get(key) != value for key, value in change.records.items())
-            or any(path in self.file_sizes for path in change.removed_files)
-            or any(e.data or e.offset != self.file_sizes.get(p) for p, e in change.edits.items())
-        )
-
     def changed_since(self, mark: Mark | None) -> Changed | None:
         """It costs what changed. None if `mark` is not of this moment's past."""
         changed = Changed()

@@ -1,4 +1,4 @@
-"""Copies whole folders between the local disk and a store, many files at once."""
+"""Walks folders on the local disk and in a store, and copies what is no checkpoint."""
 
 import contextlib
 import fnmatch
@@ -7,7 +7,6 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tune_durable.errors import StorageError
 from tune_durable.storage import local_files
 from tune_durable.storage.base import Entry, Store, join
 from tune_durable.storage.names import check_path, inside
@@ -66,16 +65,6 @@ def empty_folders(entries: Iterable[Entry]) -> list[str]:
     return [entry.path for entry in entries if entry.is_folder and entry.path not in parents]
 
 
-def upload_folder(source: Path, store: Store, folder: str) -> dict[str, int]:
-    """Uploads a folder that no longer changes, and returns the sizes of its files."""
-    entries = list(scan_local(source))
-    sizes = {entry.path: entry.size for entry in entries if not entry.is_folder}
-    parallel_map(lambda path: store.upload(source / path, join(folder, path)), sizes)
-    for path in empty_folders(entries) if entries else [""]:
-        store.make_folder(join(folder, path))
-    return sizes
-
-
 def list_inside(store: Store, folder: str) -> list[Entry]:
     """All under `folder`, with paths relative to it."""
     skip = len(folder) + 1 if folder else 0
@@ -93,33 +82,21 @@ def missing_files(entries: Iterable[Entry], expected: Mapping[str, int] | None) 
     ]
 
 
-def download_file(store: Store, path: str, target: Path) -> None:
-    with local_files.replacing(target) as temporary:
-        store.download(path, temporary)
-
-
 def download_folder(
-    store: Store,
-    folder: str,
-    target: Path,
-    expected: Mapping[str, int] | None = None,
-    skip: Callable[[Entry], bool] = lambda _: False,
+    store: Store, folder: str, target: Path, skip: Callable[[Entry], bool] = lambda _: False
 ) -> list[Entry]:
     """Downloads the files not `skip`ped, each atomically, and returns the whole listing."""
     entries = list_inside(store, folder)
-    if missing := missing_files(entries, expected):
-        raise StorageError(
-            f"{join(store.label, folder)} is incomplete: {missing[0]!r} is missing or has another "
-            "size. A live experiment may have just released it; else run `tune-durable verify`."
-        )
     wanted = [entry for entry in entries if not skip(entry)]
     places = {entry.path: inside(target, entry.path) for entry in wanted}
     for place in [target, *(places[path] for path in empty_folders(wanted))]:
         local_files.make_folder(place)
-    parallel_map(
-        lambda entry: download_file(store, join(folder, entry.path), places[entry.path]),
-        [entry for entry in wanted if not entry.is_folder],
-    )
+
+    def download(path: str) -> None:
+        with local_files.replacing(places[path]) as temporary:
+            store.download(join(folder, path), temporary)
+
+    parallel_map(download, [entry.path for entry in wanted if not entry.is_folder])
     return entries
 
 

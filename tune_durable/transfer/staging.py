@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 JOURNAL_SHARE = 64 << 20
 #: One file may use a quarter of what the others have left, so large ones leave room for small.
 _PARTS = 4
-MOST_REWRITTEN_BYTES = JOURNAL_SHARE // _PARTS
 _WITNESS = f"{local_files.TEMPORARY_PREFIX}oldest"
 
 
