@@ -12,13 +12,28 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.browser import chromium, drawn, in_tone
+from tests.support.browser import chromium, in_tone
 from tests.support.showcase import large_search
 from tests.support.stored import command
 from tune_durable import open_experiment
 
-#: The second frame begins only once the first is painted.
-PAINTED = "() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
+#: Playwright attaches a debugger, for which V8 parses the chart library a second time to find its
+#: line numbers. No reader's browser does. With this flag, V8 notes them in the first pass.
+NO_SECOND_PARSE = "--js-flags=--no-enable-lazy-source-positions"
+#: Timed inside the page, since a question from outside has to wait for the chart being drawn.
+STOPWATCH = """
+    window.shown = async (selector) => {
+        do await new Promise(requestAnimationFrame); while (!document.querySelector(selector));
+        await new Promise(requestAnimationFrame);  // It begins once the one before is painted.
+        return performance.now() / 1000;
+    };
+    window.opening = Promise.all(["#curves .js-line", "body[aria-busy=false]"].map(shown));
+"""
+CHOOSE = """async () => {
+    const start = performance.now() / 1000;
+    document.querySelector("#table td input").click();
+    return await shown("body[aria-busy=false]") - start;
+}"""
 EXTREMES = """chart => {
     const values = chart.data.flatMap(trace => trace.y).filter(y => y !== null);
     values.sort((a, b) => a - b);
@@ -36,22 +51,18 @@ def open_once(browser, file, best, extremes):
         metrics = devtools.send("Performance.getMetrics")["metrics"]
         return next(each["value"] for each in metrics if each["name"] == "ThreadTime")
 
-    def clocks():
-        return time.monotonic(), cpu()
-
-    def since(start):
-        page.evaluate(PAINTED)
-        return [now - then for now, then in zip(clocks(), start, strict=True)]
-
-    times, start = {}, (time.monotonic(), 0)
-    page.goto(file.as_uri(), wait_until="commit")
-    page.wait_for_function("() => document.querySelector('#curves .js-line')")
-    times["table and curves"] = since(start)
-    drawn(page)
-    times["all charts"], start = since(start), clocks()
-    page.locator("#table td input").first.evaluate("box => box.click()")
-    drawn(page)
-    times["a choice, redrawn"] = since(start)
+    page.add_init_script(STOPWATCH)
+    page.goto(file.as_uri())
+    curves, charts = page.evaluate("opening")
+    to_open = cpu()
+    choice = page.evaluate(CHOOSE)
+    times = {
+        "table and curves": curves,
+        "all charts": charts,
+        "all charts, CPU": to_open,
+        "a choice": choice,
+        "a choice, CPU": cpu() - to_open,
+    }
     assert in_tone(page, "#curves", "best") == {best}, "The best trial is hidden."
     assert page.eval_on_selector("#curves", EXTREMES) == extremes, "An extreme is hidden."
     thinned = page.inner_text("#thinned")
@@ -73,11 +84,8 @@ def measure(browser, trials, steps, repeats):
         openings = [open_once(browser, file, *truth) for _ in range(repeats)]
     times, thinned = zip(*openings, strict=True)
     for name in times[0]:
-        clock, cpu = zip(*(each[name] for each in times), strict=True)
-        print(
-            f"  {name:18}{statistics.median(clock):5.1f} s (at worst {max(clock):.1f}), "
-            f"{statistics.median(cpu):.1f} s of CPU"
-        )
+        seconds = [each[name] for each in times]
+        print(f"  {name:18}{statistics.median(seconds):5.1f} s (at worst {max(seconds):.1f})")
     print(f"  {thinned[0] or 'Nothing is thinned.'}", flush=True)
 
 
@@ -87,7 +95,7 @@ def main():
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    with chromium() as browser:
+    with chromium(NO_SECOND_PARSE) as browser:
         for trials in arguments.trials:
             measure(browser, trials, arguments.steps, arguments.repeats)
 

@@ -9,11 +9,11 @@ LR_CHART = "#scatters figure:first-child .chart"
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(*flags):
     program = shutil.which("chromium")
     assert program, "Chromium comes from the system: apt-get install chromium"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield playwright.chromium.launch(executable_path=program, args=flags)
 
 
 def drawn(page):
