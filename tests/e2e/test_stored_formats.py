@@ -1,7 +1,7 @@
 """What a release has stored resumes in every later one.
 
 Each folder of `tests/formats/` was written by the format version that it is named after.
-`finished` and `unfinished` are from `SPEC`: once to its end, and once until its sixth result.
+`1/finished` and `1/unfinished` are from `SPEC`: once to its end, and once until its sixth result.
 `tests.support.formats` says how the others were made. Never rewrite one.
 """
 
@@ -21,13 +21,11 @@ SPEC = {
     "scheduler": "custom",
     "config": {"steps": 3, "every": 2},
 }
-FORMATS = sorted(formats.FOLDER.iterdir())
 
 
-@pytest.mark.parametrize("stored", FORMATS, ids=lambda path: path.name)
 @pytest.mark.parametrize(("state", "rows"), [("finished", 9), ("unfinished", 6)])
-def test_it_opens_whole_and_resumes(here, tmp_path, stored, state, rows):
-    experiment = shutil.copytree(stored / state, tmp_path / "exp")
+def test_it_opens_whole_and_resumes(here, tmp_path, state, rows):
+    experiment = shutil.copytree(formats.FOLDER / "1" / state, tmp_path / "exp")
     opened = tune_durable.open_experiment(experiment)
     assert (opened.finished, len(opened.results())) == (state == "finished", rows)
     assert command_line(["verify", str(experiment)]) == 0
@@ -52,17 +50,19 @@ def resume(experiment, run, **options):
     return tuner._local_tuner._run_config.callbacks[0].results
 
 
-@pytest.mark.parametrize("name", [name for name in formats.EXPERIMENTS if name != "two-runs"])
-def test_it_resumes_to_the_rows_of_an_undisturbed_run(here, tmp_path, name):
-    experiment, (run,) = formats.copy_of(name, tmp_path), formats.EXPERIMENTS[name]
-    undisturbed = formats.undisturbed(name, 1)
+@pytest.mark.parametrize(
+    ("version", "name"), [each for each in formats.ALL if "two-runs" not in each]
+)
+def test_it_resumes_to_the_rows_of_an_undisturbed_run(here, tmp_path, version, name):
+    experiment, (run,) = formats.copy_of(name, tmp_path, version), formats.BY_VERSION[version][name]
+    undisturbed = formats.undisturbed(name, 1, version)
     if not run.kills:
         tune_durable.install()  # Only an unfinished experiment brings the package in by itself.
 
     results = resume(experiment, run, resume_errored=name == "failed")
 
     assert formats.rows_by_trial(experiment) == undisturbed
-    assert results == sum(map(len, undisturbed))
+    assert results == sum(map(len, undisturbed)) - run.inherited
 
 
 def test_of_two_runs_the_later_resumes_in_place_and_the_earlier_from_an_export(here, tmp_path):

@@ -9,18 +9,20 @@ edit by hand: in Ray's `basic-variant-state` files, the path of `argparse.py` is
 
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
 
 import tune_durable
 from tests.support import searches
+from tune_durable.journal.frame import FORMAT_VERSION
 
 FOLDER = Path(__file__).parents[1] / "formats"
-#: Where they were made. A trial that is planned to fail does so while `BROKEN` exists.
-WORKSHOP = Path("/tmp/format-1")
-BROKEN = WORKSHOP / "broken"
+#: Where new ones are made.
+WORKSHOP = Path(f"/tmp/format-{FORMAT_VERSION}")
+#: A trial that is planned to fail does so while this exists. Its stored config names it.
+BROKEN = Path("/tmp/format-1/broken")
 COLUMNS = ["config/x", "training_iteration", "step", "score"]
 
 
@@ -41,6 +43,12 @@ class Run:
     trials: list[tuple[str, int]]
     #: For each driver in turn, the result at which it got SIGKILL. With none, the run ended.
     kills: tuple[int, ...] = ()
+    #: For its `DurableSyncConfig`.
+    options: dict = field(default_factory=dict)
+    #: How many of its rows came from the source of a fork.
+    inherited: int = 0
+    #: Random bytes in a callback. They make its snapshots heavy.
+    ballast: int = 0
 
     @property
     def trainable(self):
@@ -95,6 +103,34 @@ EXPERIMENTS = {
         )
     ],
 }
+
+_SECOND = {
+    **{name: EXPERIMENTS[name] for name in ("asha-optuna", "pbt")},
+    # Its commits weigh less than its snapshot, so they were merged into digests.
+    "compacted": [replace(EXPERIMENTS["compacted"][0], ballast=100_000)],
+    # Uploads that no commit names have their marks.
+    "background": [
+        replace(
+            EXPERIMENTS["class"][0],
+            trials=[(DONE, 5), (RUNNING, 2)],
+            options={"background_uploads": True},
+        )
+    ],
+    "kept-best": [
+        Run(_spec(4, 2, grid=[0.3, 0.7, 0.5]), [(DONE, 4)] * 3, options={"keep_best": 2})
+    ],
+    "fork": [
+        Run(
+            _spec(8, 2, grid=[0.1]),
+            [(DONE, 8), (RUNNING, 6)],
+            kills=(7,),
+            options={"fork": tune_durable.Fork("/tmp/format-2/kept-best", best=2)},
+            inherited=8,
+        )
+    ],
+}
+BY_VERSION = {1: EXPERIMENTS, 2: _SECOND}
+ALL = [(version, name) for version, table in BY_VERSION.items() for name in table]
 
 
 def copy_of(name, folder, version=1):

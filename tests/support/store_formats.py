@@ -1,4 +1,4 @@
-"""Makes experiments of `formats.EXPERIMENTS`: `python -m tests.support.store_formats NAME...`.
+"""Makes experiments of today's format: `python -m tests.support.store_formats NAME...`.
 
 They appear in `formats.WORKSHOP`. Tracebacks and Ray's pickles hold the paths of source files, so
 link the code, the environment and PYTHONHOME into that folder: then none tells of the machine.
@@ -23,6 +23,7 @@ import ray
 import tune_durable
 from tests.support import checks, formats, searches
 from tests.support.drivers import ray_cluster
+from tune_durable.journal.frame import FORMAT_VERSION
 from tune_durable.journal.holder import Machine
 
 
@@ -44,9 +45,12 @@ def drive(address, name, run, storage, kill):
     searches.trainable_of = lambda _: trainable
     # A resume on another machine waits for the lease, so that is short.
     config = tune_durable.DurableSyncConfig(
-        commit_period=0, lease_timeout=2, auto_resume=kill in run.kills[1:]
+        commit_period=0, lease_timeout=2, auto_resume=kill in run.kills[1:], **run.options
     )
     callbacks = [searches.At(kill, die)] if kill else []
+    if run.ballast:
+        callbacks.append(ray.tune.Callback())
+        callbacks[-1].ballast = os.urandom(run.ballast)
     searches.tuner_of({**run.spec, "name": name}, storage, config, None, callbacks).fit()
 
 
@@ -72,10 +76,14 @@ def undisturbed_rows(driver, name, run):
 
 
 def store(address, name):
-    driver, runs = functools.partial(in_a_process, address, name), formats.EXPERIMENTS[name]
+    driver, runs = (
+        functools.partial(in_a_process, address, name),
+        formats.BY_VERSION[FORMAT_VERSION][name],
+    )
     folder = formats.WORKSHOP / name
     rows = [undisturbed_rows(driver, name, run) for run in runs]
     folder.with_suffix(".json").write_text(json.dumps(rows) + "\n")
+    formats.BROKEN.parent.mkdir(exist_ok=True)
     formats.BROKEN.touch()
     try:
         for run in runs:

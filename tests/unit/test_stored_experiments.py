@@ -7,13 +7,25 @@ import pytest
 import tune_durable
 from tests.support import checks, formats
 from tune_durable.cli.app import run as command_line
+from tune_durable.journal.frame import FORMAT_VERSION
 
-RUNS = [(name, n + 1) for name, runs in formats.EXPERIMENTS.items() for n in range(len(runs))]
+RUNS = [
+    (version, name, n + 1)
+    for version, name in formats.ALL
+    for n in range(len(formats.BY_VERSION[version][name]))
+]
 
 
-@pytest.mark.parametrize(("name", "number"), RUNS)
-def test_every_trial_and_row_is_there(tmp_path, name, number):
-    experiment, run = formats.copy_of(name, tmp_path), formats.EXPERIMENTS[name][number - 1]
+def test_each_version_of_the_format_has_stored_experiments():
+    assert list(formats.BY_VERSION) == list(range(1, FORMAT_VERSION + 1))
+
+
+@pytest.mark.parametrize(("version", "name", "number"), RUNS)
+def test_every_trial_and_row_is_there(tmp_path, version, name, number):
+    experiment, run = (
+        formats.copy_of(name, tmp_path, version),
+        formats.BY_VERSION[version][name][number - 1],
+    )
 
     opened = tune_durable.open_experiment(experiment, run=number)
 
@@ -21,13 +33,15 @@ def test_every_trial_and_row_is_there(tmp_path, name, number):
     assert [trial.status for trial in opened.trials] == [status for status, _ in run.trials]
     assert formats.rows_by_trial(experiment, number) == [
         rows[:count]
-        for rows, (_, count) in zip(formats.undisturbed(name, number), run.trials, strict=False)
+        for rows, (_, count) in zip(
+            formats.undisturbed(name, number, version), run.trials, strict=False
+        )
     ]
 
 
-@pytest.mark.parametrize(("name", "number"), RUNS)
-def test_every_checkpoint_holds_the_state_of_its_step(tmp_path, name, number):
-    opened = tune_durable.open_experiment(formats.copy_of(name, tmp_path), run=number)
+@pytest.mark.parametrize(("version", "name", "number"), RUNS)
+def test_every_checkpoint_holds_the_state_of_its_step(tmp_path, version, name, number):
+    opened = tune_durable.open_experiment(formats.copy_of(name, tmp_path, version), run=number)
     checkpoints = [each for trial in opened.trials for each in trial.checkpoints]
 
     assert checkpoints
@@ -37,12 +51,12 @@ def test_every_checkpoint_holds_the_state_of_its_step(tmp_path, name, number):
         assert state == [checkpoint.metrics["step"], checkpoint.metrics["score"]]
 
 
-@pytest.mark.parametrize(("name", "number"), RUNS)
-def test_it_verifies_and_reading_changes_nothing(tmp_path, name, number):
-    experiment = formats.copy_of(name, tmp_path)
+@pytest.mark.parametrize(("version", "name", "number"), RUNS)
+def test_it_verifies_and_reading_changes_nothing(tmp_path, version, name, number):
+    experiment = formats.copy_of(name, tmp_path, version)
     before = checks.files_of(experiment)
 
-    for command in "status", "verify":
-        assert command_line([command, str(experiment), f"--run={number}"]) == 0
+    for command in ["status"], ["verify"], ["verify", "--deep"]:
+        assert command_line([*command, str(experiment), f"--run={number}"]) == 0
 
     assert checks.files_of(experiment) == before
