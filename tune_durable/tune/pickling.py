@@ -13,23 +13,21 @@ import platform
 import re
 import reprlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-import fsspec
 import numpy
-import pyarrow.fs
 import ray
 from ray import cloudpickle
 from ray.tune.experiment import Trial
 
 from tune_durable.errors import ResumeError, TuneDurableError
 from tune_durable.journal.records import check_checkpoint_path
-from tune_durable.storage import filesystems
 from tune_durable.storage.base import check_path
+from tune_durable.storage.keyless import Keyless, is_filesystem
 from tune_durable.storage.location import Location
 from tune_durable.tune import compat, config
 
@@ -203,42 +201,8 @@ def reduce_for_storage(value: Any) -> Any:
     if not for_view:
         return bind, ("storage", folder, index, *([sibling] if sibling else []))
     here = binding.storage.for_trial(folder, index, sibling=sibling)
-    plain_class, state = here.plain_form(_Keyless(binding.location.filesystem))
+    plain_class, state = here.plain_form(Keyless(binding.location.filesystem))
     return object.__new__, (plain_class,), state
-
-
-class _Keyless:
-    """Pickles as a filesystem without its credentials, under any pickler."""
-
-    def __init__(self, filesystem: Any) -> None:
-        self._filesystem = filesystem
-
-    def __reduce__(self) -> Any:
-        build, arguments = filesystems.keyless(self._filesystem)
-        if build is pyarrow.fs.PyFileSystem:
-            wrapped = _Keyless(filesystems.fsspec_inside(self._filesystem))
-            return build, (_Call(pyarrow.fs.FSSpecHandler, wrapped),)
-        return build, tuple(_Keyless(a) if _is_filesystem(type(a)) else a for a in arguments)
-
-
-class _Call:
-    """Pickles as the result of a call."""
-
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._recipe = (function, arguments)
-
-    def __reduce__(self) -> Any:
-        return self._recipe
-
-
-def pickle_of_call(module: str, function: str, *arguments: Any) -> bytes:
-    """By its name, so that nothing need import it until the pickle is loaded."""
-    given = pickle.dumps(arguments, protocol=3)[2:-1]
-    return f"\x80\x03c{module}\n{function}\n".encode("latin-1") + given + b"R."
-
-
-def _is_filesystem(kind: Any) -> bool:
-    return issubclass(kind, pyarrow.fs.FileSystem | fsspec.AbstractFileSystem)
 
 
 class _Pickler(cloudpickle.CloudPickler):
@@ -263,10 +227,10 @@ class _Pickler(cloudpickle.CloudPickler):
         binding = self._binding
         if issubclass(kind, compat.StorageContext | config.Config):
             return reduce_for_storage(value)
-        if _is_filesystem(kind):
+        if is_filesystem(kind):
             if value is binding.location.filesystem and not self._for_view:
                 return bind, ("filesystem",)
-            return _Keyless(value).__reduce__()
+            return Keyless(value).__reduce__()
         if self._for_view:
             is_our_error = (
                 isinstance(value, type) and value.__module__ == TuneDurableError.__module__

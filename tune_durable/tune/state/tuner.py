@@ -1,13 +1,14 @@
 """`Tuner`'s own state: kept in the journal, and in `tuner.pkl` without credentials."""
 
 import copy
+import pickle
 from dataclasses import dataclass
 from typing import Any
 
 from tune_durable.journal import records
 from tune_durable.journal.moment import Moment
 from tune_durable.storage.location import Location
-from tune_durable.tune import config, pickling
+from tune_durable.tune import config
 from tune_durable.tune.state import loading
 from tune_durable.tune.worker.context import binding_at
 
@@ -54,13 +55,17 @@ class TunerState:
         return cls.of(state, location, state["_run_config"].sync_config)
 
     def unfinished_file(self, param_space: bytes | None = None) -> bytes:
-        return pickling.pickle_of_call(_LOADERS, "load_tuner", self.stored, param_space)
+        return _pickle_of_call(_LOADERS, "load_tuner", self.stored, param_space)
 
     def finished_file(self) -> bytes:
         """Plain Ray's file, wrapped so that it leads to the journal wherever it can."""
-        return pickling.pickle_of_call(
-            "builtins", "eval", _OURS_IF_INSTALLED, {"plain": self.plain}
-        )
+        return _pickle_of_call("builtins", "eval", _OURS_IF_INSTALLED, {"plain": self.plain})
+
+
+def _pickle_of_call(module: str, function: str, *arguments: Any) -> bytes:
+    """By its name, so that nothing need import it until the pickle is loaded."""
+    given = pickle.dumps(arguments, protocol=3)[2:-1]
+    return f"\x80\x03c{module}\n{function}\n".encode("latin-1") + given + b"R."
 
 
 def is_finished_file(data: bytes) -> bool:
