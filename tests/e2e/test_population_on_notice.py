@@ -1,0 +1,76 @@
+"""PBT pauses trials and lends their checkpoints, and a notice may fall in the middle of that."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import checks
+from tests.support.drivers import ROOT, environment
+from tests.support.population import INTERVAL, STEPS
+from tests.support.searches import advance
+
+
+def undisturbed():
+    """Each trial's `x`, step and score under synchronous PBT: the worse copies the better."""
+    members, rows = [(0.25, 0.0), (0.75, 0.0)], [[], []]
+    for step in range(1, STEPS + 1):
+        members = [(x, advance(value, step, {"x": x})) for x, value in members]
+        for own, (x, value) in zip(rows, members, strict=True):
+            own.append((x, step, value))
+        if step % INTERVAL == 0:
+            x, value = best = max(members, key=lambda each: each[1])
+            members = [each if each is best else (x + 0.125, value) for each in members]
+    return rows
+
+
+@pytest.fixture
+def interrupted(cluster, tmp_path):
+    """Returns the rows at the end, and how many steps left no row."""
+
+    def rows():
+        return [
+            [(row["config"]["x"], row["step"], row["score"]) for row in checks.rows_of(folder)]
+            for folder in checks.trial_folders(tmp_path / "exp")
+        ]
+
+    def run(status, **job):
+        job = json.dumps({"root": str(tmp_path), "begun": str(tmp_path / "begun"), **job})
+        done = subprocess.run(
+            [sys.executable, "-m", "tests.support.population", job],
+            env=environment(RAY_ADDRESS=cluster),
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+            timeout=180,
+        )
+        assert done.returncode == status, done.stderr
+        return done.stderr
+
+    def interrupted(notice_at, **job):
+        assert "step(s) to redo" not in run(signal.SIGTERM, notice_at=notice_at, **job)
+        run(0, **job)
+        assert not list(tmp_path.glob("exp/*/set_aside.jsonl"))
+        return rows(), len((tmp_path / "begun").read_text()) - sum(map(len, rows()))
+
+    return interrupted
+
+
+@pytest.mark.parametrize("notice_at", [INTERVAL, INTERVAL + 2], ids=["in an exploit", "after it"])
+@pytest.mark.parametrize("trainable", ["Member", "member"])
+def test_a_population_in_lockstep_ends_as_if_undisturbed(interrupted, trainable, notice_at):
+    rows, redone = interrupted(notice_at, trainable=trainable, synch=True)
+    assert rows == undisturbed()
+    assert redone <= len(rows)
+
+
+def test_in_a_free_population_each_step_follows_from_one_before_it(interrupted):
+    rows, redone = interrupted(INTERVAL + 2, trainable="Member", synch=False)
+    known = {(0, 0.0)} | {row[1:] for own in rows for row in own}
+    for own in rows:
+        assert own[-1][1] == STEPS
+        for x, step, score in own:
+            assert score in {advance(value, step, {"x": x}) for n, value in known if n == step - 1}
+    assert redone <= len(rows)
