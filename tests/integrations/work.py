@@ -1,5 +1,6 @@
 """Real training: RLlib, and PyTorch under PBT."""
 
+import functools
 import os
 import signal
 import sys
@@ -11,8 +12,11 @@ from ray import tune
 
 from tests.support.searches import At
 
+#: A driver's status after each signal. Ray's handler exits with the number of SIGTERM.
+ENDS_WITH = {signal.SIGKILL: -signal.SIGKILL, signal.SIGTERM: signal.SIGTERM}
 
-def ppo_tuner(iterations=6, **run_config):
+
+def ppo_tuner(iterations=6, save_every=1, **run_config):
     from ray.rllib.algorithms.ppo import PPOConfig
 
     config = (
@@ -21,7 +25,7 @@ def ppo_tuner(iterations=6, **run_config):
         .env_runners(num_env_runners=0)
         .training(train_batch_size_per_learner=1000, num_epochs=2)
     )
-    checkpoints = tune.CheckpointConfig(num_to_keep=3, checkpoint_frequency=1)
+    checkpoints = tune.CheckpointConfig(num_to_keep=3, checkpoint_frequency=save_every)
     stop = {"training_iteration": iterations}
     return tune.Tuner(
         "PPO",
@@ -73,12 +77,13 @@ def pbt_tuner(**run_config):
 if __name__ == "__main__":
     from tune_durable import DurableSyncConfig
 
-    work, storage_path, results_before_kill = sys.argv[1:]
+    work, storage_path, results_before_kill, number = sys.argv[1:]
     ray.init()
-    {"ppo": ppo_tuner, "pbt": pbt_tuner}[work](
+    unsaved = functools.partial(ppo_tuner, save_every=0)
+    {"ppo": ppo_tuner, "ppo-unsaved": unsaved, "pbt": pbt_tuner}[work](
         name="exp",
         storage_path=storage_path,
-        sync_config=DurableSyncConfig(auto_resume=True),
-        callbacks=[At(int(results_before_kill), lambda: os.kill(os.getpid(), signal.SIGKILL))],
+        sync_config=DurableSyncConfig(auto_resume=True, preemption_grace=300),
+        callbacks=[At(int(results_before_kill), lambda: os.kill(os.getpid(), int(number)))],
         verbose=0,
     ).fit()
