@@ -150,16 +150,17 @@ def main(job):
     if folder := job.get("copies"):
         options["mirrors"] = [Mirror(f"{folder}/mirror")]
         options["local_checkpoints"] = LocalCheckpoints(f"{folder}/local")
-    kill = At(job.get("kill", -1), lambda: os.kill(os.getpid(), signal.SIGKILL))
+    kill = At(job.get("kill", -1), lambda: os.kill(os.getpid(), job.get("by", signal.SIGKILL)))
+    rates, storage = job.get("rates", [0.1, 0.01]), job.get("train_root", job["root"])
     scheduler = tune.schedulers.ASHAScheduler(max_t=100, grace_period=4, reduction_factor=2)
     results = tune.Tuner(
         globals()[job["work"]],
-        param_space={"lr": tune.grid_search(job.get("rates", [0.1, 0.01])), "storage": job["root"]},
+        param_space={"lr": tune.grid_search(rates), "storage": storage},
         tune_config=tune.TuneConfig(
             metric="loss", mode="min", scheduler=scheduler, max_concurrent_trials=1
         ),
         run_config=tune.RunConfig(
-            name="exp",
+            name=job.get("name", "exp"),
             storage_path=job["root"],
             sync_config=DurableSyncConfig(**options),
             callbacks=[*trackers(job), kill],

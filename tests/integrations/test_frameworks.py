@@ -1,6 +1,7 @@
 """Other frameworks inside and beside a search that is killed. Run with `make test-integrations`."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pyarrow.fs
 import pytest
 
+from tests.integrations.work import ENDS_WITH
 from tests.support.drivers import ROOT, environment, ray_cluster
 from tests.support.stored import command, files_in
 from tune_durable import open_experiment
@@ -25,6 +27,7 @@ _NO_REPORTS_HOME = {
 @pytest.fixture(scope="module")
 def search(moto):
     def run(work, root, **job):
+        status = ENDS_WITH[job.get("by", signal.SIGKILL)] if "kill" in job else 0
         job = json.dumps({"work": work, "root": str(root), **job})
         done = subprocess.run(
             [sys.executable, "-m", "tests.integrations.frameworks", job],
@@ -34,7 +37,7 @@ def search(moto):
             stderr=subprocess.STDOUT,
             text=True,
         )
-        assert done.returncode == (-signal.SIGKILL if '"kill"' in job else 0), done.stdout[-5000:]
+        assert done.returncode == status, done.stdout[-5000:]
         return done.stdout
 
     with pytest.MonkeyPatch.context() as patch:
@@ -44,9 +47,16 @@ def search(moto):
             yield run
 
 
-def outcome(root):
+@pytest.fixture(scope="module")
+def calm(search, tmp_path_factory):
+    """The storage root of an undisturbed search with Ray Train."""
+    search("launch_train", root := tmp_path_factory.mktemp("calm"))
+    return root
+
+
+def outcome(root, name="exp"):
     """Each trial's rows and status. Where its rows end is the scheduler's decision."""
-    experiment = open_experiment(f"{root}/exp")
+    experiment = open_experiment(f"{root}/{name}")
     rows, keys = experiment.rows(), ("training_iteration", "epoch", "loss", "done")
     return {
         trial.config["lr"]: (trial.status, [[row.get(k) for k in keys] for row in rows[trial.id]])
@@ -76,9 +86,8 @@ def pulled(experiment, folder):
     return {name: data for name, data in files_in(folder).items() if not name.startswith(".")}
 
 
-def test_ray_train_killed_and_moved_ends_as_if_undisturbed(search, bucket, tmp_path):
-    calm, old, new, last = tmp_path / "calm", *(f"s3://{bucket.name}/{n}" for n in "ab"), tmp_path
-    search("launch_train", calm)
+def test_ray_train_killed_and_moved_ends_as_if_undisturbed(search, calm, bucket, tmp_path):
+    old, new = (f"s3://{bucket.name}/{name}" for name in "ab")
     expected, model = outcome(calm), pulled(calm / "exp", tmp_path / "model")
     assert [len(rows) for _, rows in expected.values()] == [6, 4]
     assert list(model) == ["model.json"]
@@ -101,6 +110,19 @@ def test_ray_train_killed_and_moved_ends_as_if_undisturbed(search, bucket, tmp_p
     paths = list(experiment.results()["checkpoint_path"])
     assert all(path.startswith(str(last)) and Path(path, "model.json").exists() for path in paths)
     assert f"BEST {paths[5]}" in search("launch_train", last)
+
+
+def test_ray_train_given_notice_goes_on_from_a_mirror_alone(search, calm, tmp_path):
+    lost, mirror = tmp_path / "lost", tmp_path / "mirror"
+    search("launch_train", lost, copies=str(tmp_path), kill=5, by=signal.SIGTERM)
+    shutil.rmtree(lost)
+    before = open_experiment(mirror).results()
+    search("launch_train", tmp_path, name="mirror", train_root=str(mirror / "ray_train"))
+    assert outcome(tmp_path, "mirror") == outcome(calm)
+    after = open_experiment(mirror).results()
+    assert before["pid"][0] == after["pid"][0] != after["pid"][5]
+    assert all(Path(path, "model.json").exists() for path in after["checkpoint_path"])
+    assert pulled(mirror, tmp_path / "pulled") == pulled(calm / "exp", tmp_path / "model")
 
 
 def test_ray_train_loses_no_row_though_no_commit_knew_of_it(search, tmp_path):

@@ -112,6 +112,15 @@ def test_the_model_and_its_path_follow_a_move(search, tmp_path):
     assert files_in(new) == before
 
 
+def test_earlier_rows_follow_a_run_that_went_on_in_a_mirror(search):
+    (copies := search.root / "exp/ray_train").mkdir()
+    (search.root / "train-b").rename(copies / "train-b")
+    search.run.set(*train_runs.entry("b", TrainRun("ray_train/train-b", inside=True)).popitem())
+    search.run.commit()
+    paths = [row["checkpoint_path"] for row in open_experiment(search.root / "exp").rows()["b"]]
+    assert paths == [str(copies / f"train-b/checkpoint_2026-01-01_{n}") for n in range(2)]
+
+
 def test_folders_that_were_left_behind_keep_their_path_and_pull_says_so(search, tmp_path):
     alone = (search.root / "exp").rename(tmp_path / "exp")
     assert open_experiment(alone).rows()["a"][0]["checkpoint_path"].startswith(str(search.root))

@@ -12,6 +12,8 @@ from tune_durable.storage.base import check_path
 TRAIN_RUN = "train-run/"
 #: Ray Train's callback adds this to each result that has a checkpoint.
 PATH_KEY = "checkpoint_path"
+#: A mirror has nothing beside it, so it holds its copies of Train's folders in this one.
+MIRRORED = "ray_train"
 
 
 class TrainRun(NamedTuple):
@@ -23,7 +25,9 @@ class TrainRun(NamedTuple):
         """The checkpoint of this run that a result names, relative as `folder` is."""
         path = result.get(PATH_KEY)
         parent, name = posixpath.split(path if isinstance(path, str) else "")
-        return f"{self.folder}/{name}" if parent.endswith(f"/{self.folder}") else None
+        # A run that went on in a mirror has rows from when it lay beside the experiment.
+        tail = self.folder.removeprefix(f"{MIRRORED}/") if self.inside else self.folder
+        return f"{self.folder}/{name}" if parent.endswith(f"/{tail}") else None
 
 
 def named_by(result: Mapping[str, Any], experiment_path: str) -> TrainRun | None:

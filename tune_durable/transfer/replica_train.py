@@ -6,10 +6,11 @@ from tune_durable.errors import DamagedCheckpointError
 from tune_durable.journal import train_runs
 from tune_durable.journal.moment import Mark, Moment
 from tune_durable.journal.records import TRIAL
+from tune_durable.journal.train_runs import MIRRORED
 from tune_durable.storage.base import join
 from tune_durable.storage.retry import RetryingStore
 from tune_durable.transfer.checkpoints import copy_checkpoint
-from tune_durable.transfer.train_folders import MIRRORED, SNAPSHOT, Snapshot, TrainFolders
+from tune_durable.transfer.train_folders import SNAPSHOT, Snapshot, TrainFolders
 
 
 class TrainCopies:

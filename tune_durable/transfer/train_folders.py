@@ -14,14 +14,12 @@ from typing import Any
 from tune_durable.errors import DamagedCheckpointError
 from tune_durable.journal.codec import typed
 from tune_durable.journal.records import CheckpointRecord
-from tune_durable.journal.train_runs import PATH_KEY, TrainRun
+from tune_durable.journal.train_runs import MIRRORED, PATH_KEY, TrainRun
 from tune_durable.storage.base import Store, check_path, join
 from tune_durable.storage.location import Location
 from tune_durable.storage.retry import Health, RetryingStore
 
 SNAPSHOT = "checkpoint_manager_snapshot.json"
-#: A mirror has nothing beside it, so it holds its copies of Train's folders in this one.
-MIRRORED = "ray_train"
 
 
 @dataclass
