@@ -141,15 +141,17 @@ def test_a_trial_on_a_draining_node_saves_and_moves_without_a_failure(tmp_path, 
     assert not list(tmp_path.glob("exp/*/error.txt"))
 
 
-@pytest.mark.parametrize("driver_first", [True, False])
-def test_a_signal_to_every_process_fails_no_trial_and_frees_the_lease(tmp_path, driver_first):
+@pytest.mark.parametrize("driver_late_by", [None, 0, 3], ids=["first", "last", "late"])
+def test_a_signal_to_every_process_fails_no_trial_and_frees_the_lease(tmp_path, driver_late_by):
     spec = notices.spec_of(tmp_path)
     durable = {"auto_resume": True, "commit_period": 3600, "preemption_grace": 15}
     first = Driver("local", spec, tmp_path, trainable="Patient", durable=durable)
     first.await_steps_of_each(2, 2)
     family = family_of(first.process.pid)
     try:
-        for process in family if driver_first else reversed(family):
+        for process in family if driver_late_by is None else reversed(family):
+            if process.pid == first.process.pid:
+                time.sleep(driver_late_by or 0)  # It then waits for a head that has ended.
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.terminate()
         first.finish()
@@ -166,6 +168,38 @@ def test_a_signal_to_every_process_fails_no_trial_and_frees_the_lease(tmp_path, 
     assert second.summary["errors"] == 0
     notices.assert_each_step_once(tmp_path / "exp", trials=2)
     assert not list(tmp_path.glob("exp/*/error.txt"))
+
+
+@contextlib.contextmanager
+def ray_that_blocks_sigterm():
+    """As the manual starts it under Slurm. Yields its address, and the process above its others."""
+    with short_temp_folder() as folder:
+        ray, address = Path(sys.executable).with_name("ray"), Path(folder, "ray_current_cluster")
+        start = ["env", "--block-signal=TERM", ray, "start", "--head", "--block", "--num-cpus=2"]
+        apart = [f"--port={free_port()}", f"--temp-dir={folder}", "--include-dashboard=false"]
+        with subprocess.Popen([*start, *apart], env=environment(RAY_TMPDIR=folder)) as head:
+            try:
+                yield wait_until(lambda: address.exists() and address.read_text(), "Ray"), head
+            finally:
+                kill_family(head.pid)
+
+
+@pytest.mark.parametrize("trainable", ["polling", "Patient"])
+def test_trials_save_on_a_signal_to_every_process_if_ray_blocks_it(tmp_path, trainable):
+    spec = notices.spec_of(tmp_path)
+    job = {"trainable": trainable, "durable": {"auto_resume": True, "preemption_grace": 3600}}
+    with ray_that_blocks_sigterm() as (address, head):
+        first = Driver(address, spec, tmp_path, **job)
+        first.await_steps_of_each(2, 5)
+        for process in *family_of(head.pid), first.process:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+        assert first.finish().status == signal.SIGTERM, first.log
+        assert "Not saved: none." in first.log
+        notices.let_finish(tmp_path)
+        second = Driver(address, spec, tmp_path, **job).succeed()
+    assert not {*first.steps} & {*second.steps}
+    notices.assert_each_step_once(tmp_path / "exp", trials=2)
 
 
 @pytest.mark.parametrize("install", [False, True])

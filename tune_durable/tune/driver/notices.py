@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 _HEAD_PATIENCE = 3.0
 #: Where every process is signalled, a worker may hear of it this much sooner than the driver.
 _SIGNAL_SPREAD = 1.0
+#: Tune's own is longer. This one only spares most steps the start of a thread.
+_REFRESH_PERIOD = 1.0
 
 
 class Notices(Saves):
@@ -46,6 +48,9 @@ class Notices(Saves):
         self._spread_ends = 0.0
         #: The resources of actors that have ended since the driver's notice.
         self._unfreed: list[Any] = []
+        resources = self._actor_manager._resource_manager
+        self._tunes_free, resources.free_resources = resources.free_resources, self._free_resources
+        self._next_refresh = 0.0
 
     @property
     def _signals(self) -> Signals:
@@ -81,15 +86,18 @@ class Notices(Saves):
     def _enter_notice(self) -> None:
         self._noticed = [each for each in self._trials if each in self._running_trials]
         self.checkpoint(force=True)
-        # Tune frees them by a call that waits for Ray's head, which may be ending too.
-        resources = self._actor_manager._resource_manager
-        resources.free_resources = lambda acquired_resource: self._unfreed.append(acquired_resource)
 
     def _leave_notice(self) -> None:
-        self._noticed, resources = None, self._actor_manager._resource_manager
-        if vars(resources).pop("free_resources", None):
-            while self._unfreed:
-                resources.free_resources(self._unfreed.pop())
+        self._noticed = None
+        while self._unfreed and not self._signals.termination_requested:
+            self._free_resources(self._unfreed.pop())
+
+    def _free_resources(self, acquired_resource: Any) -> None:
+        """Tune waits for Ray's head here, which may have been signalled just before the driver."""
+        if self._signals.termination_requested:
+            self._unfreed.append(acquired_resource)
+        else:
+            self._signals.call_until_notice(lambda: self._tunes_free(acquired_resource))
 
     def _head_answers(self, lookout: Lookout) -> bool:
         """Without it no trial can save, and a further step could block for a minute."""
@@ -122,12 +130,10 @@ class Notices(Saves):
     def _trials_in(self, groups: frozenset[str]) -> set[Any]:
         if not groups:
             return set()
+        live = self._actor_manager._live_actors_to_ray_actors_resources
         return {
             trial
-            for actor, (
-                _,
-                place,
-            ) in self._actor_manager._live_actors_to_ray_actors_resources.items()
+            for actor, (_, place) in live.items()
             if (trial := self._actor_to_trial.get(actor)) in self._running_trials
             and place.placement_group.id.hex() in groups
         }
@@ -241,8 +247,10 @@ class Notices(Saves):
             super()._maybe_add_actors()
 
     def on_step_begin(self) -> None:
-        if not self._signals.termination_requested:  # It asks Ray's head, and waits for it.
-            super().on_step_begin()
+        # Now and then it asks Ray's head for the cluster's size, and waits for the answer.
+        if not self._signals.termination_requested and time.monotonic() >= self._next_refresh:
+            self._next_refresh = time.monotonic() + _REFRESH_PERIOD
+            self._signals.call_until_notice(super().on_step_begin)
 
 
 def _saving_of(trainable: Any) -> Saving:
