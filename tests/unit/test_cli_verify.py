@@ -11,6 +11,7 @@ from tests.support.stored import (
     weights,
 )
 from tune_durable.journal import records
+from tune_durable.journal.moment import Change
 from tune_durable.journal.names import JOURNAL
 from tune_durable.storage.retry import RetryingStore
 
@@ -247,3 +248,16 @@ def test_verify_finds_a_lost_object_on_s3(bucket):
     assert findings(bucket.uri("exp")) == (set(), set())
     run.store.delete([f"{CHECKPOINT}/model.pt"])
     assert findings(bucket.uri("exp")) == ({CHECKPOINT}, set())
+
+
+def test_a_refused_checkpoint_is_named_as_such_among_files_that_lag(tmp_path):
+    run = small_search(tmp_path)
+    (tmp_path / (refused := "train_a/checkpoint_000009")).mkdir()
+    run.writer.commit(Change({records.DAMAGED + refused: b""}))
+    for log in tmp_path.glob("*/result.json"):
+        log.unlink()
+    text = command("verify", tmp_path).out
+    assert f"{refused}: it failed its check, and is kept" in text
+    assert "Look at it" not in text
+    lagging = len(findings(tmp_path)[1]) - 1
+    assert (text.count("note: view"), f"{lagging - 1} more of the view" in text) == (1, True)

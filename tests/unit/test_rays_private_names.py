@@ -113,3 +113,9 @@ def test_an_integration_is_checked_once_it_is_in_use(monkeypatch):
     monkeypatch.delattr(integration._MLflowLoggerUtil, "_get_client")
     with pytest.raises(tune_durable.UnsupportedRayError, match="_get_client"):
         compat.check_integrations()
+
+
+def test_a_ray_that_would_restore_a_checkpoint_unchecked_is_refused(monkeypatch):
+    monkeypatch.setattr(compat.trainable_module.Trainable, "restore", lambda self, checkpoint: None)
+    with pytest.raises(tune_durable.UnsupportedRayError, match="restore's _exists_at_fs_path"):
+        compat.check_ray()

@@ -32,13 +32,18 @@ def _show(report: Report, as_json: bool) -> None:
         output.show_json({"ok": not report.damage, **asdict(report)})
         return
     lines = []
-    for label, style, findings in ("damage", "red", report.damage), ("note", "", report.notes):
+    # After any kill many are behind, and a line for each would bury what matters.
+    lagging = set([each for each in report.notes if each.part == "view"][1:])
+    notes = [each for each in report.notes if each not in lagging]
+    for label, style, findings in ("damage", "red", report.damage), ("note", "", notes):
         lines += [
             output.line(f"{label}: {each.part} {each.path}: {each.problem}", style)
             for each in findings[:_MOST_SHOWN]
         ]
         if more := findings[_MOST_SHOWN:]:
             lines.append(output.line(f"{label}: {len(more)} more; --json lists them all", style))
+    if lagging:
+        lines.append(output.line(f"note: {len(lagging)} more of the view; --json lists them all"))
     checked = (
         f"{output.count(report.journal_objects, 'journal object')}, "
         f"{output.count(report.checkpoints, 'checkpoint')} and "

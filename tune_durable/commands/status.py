@@ -165,7 +165,8 @@ def _notices(store: Store, experiment: Experiment, is_newest: bool) -> Iterator[
         # A live driver deletes a checkpoint only after a later commit.
         if behind and require_moment(store).head == experiment.moment.head:
             yield str(behind)
-    for path in sorted(experiment.moment.under(records.DAMAGED)):
-        yield f"The checkpoint {path} failed its check. It is kept, and was not loaded."
+    if refused := sorted(experiment.moment.under(records.DAMAGED)):
+        more = f" So did {len(refused) - 1} more, which `verify` lists." if refused[1:] else ""
+        yield f"The checkpoint {refused[0]} failed its check when a trial needed it.{more}"
     if experiment.moment.dropped:
         yield PASSED_OVER

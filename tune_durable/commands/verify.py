@@ -28,6 +28,7 @@ from tune_durable.transfer.namesakes import safe_path
 _MOST_ATTEMPTS = 20
 #: Only a run that a Tuner started has this record, and a `tuner.pkl`; `tune.run` has neither.
 _TUNER = f"{records.PICKLE}tuner"
+_REFUSED = "it failed its check, and is kept"
 _REBUILD = "A resume or `tune-durable export` rebuilds Tune's usual files from the journal."
 
 
@@ -152,21 +153,28 @@ class _Check:
         (report.damage if must_match else report.notes).extend(stale)
         if behind:
             leftovers = []  # They are the trials' only checkpoints.
-        report.notes += [Finding("leftover", path, "no commit refers to it") for path in leftovers]
+        refused = moment.under(records.DAMAGED)
+        report.notes += [
+            Finding("leftover", path, _REFUSED if path in refused else "no commit refers to it")
+            for path in leftovers
+        ]
         if plain_state:
             report.advice.append(f"Plain Ray has written here since this run ({plain_state}).")
         elif behind:
             report.advice.append(str(behind))
         elif lost:
-            report.advice.append("Restore the damaged checkpoints from a copy or a mirror.")
+            otherwise = "" if finished else " Otherwise a resume goes back to older ones."
+            report.advice.append(
+                f"Restore the damaged checkpoints from a copy or a mirror.{otherwise}"
+            )
         if stale and not plain_state:
             lag = "" if finished else "The view may lag until the run finishes. "
             why = "A later run has written here since. " if superseded else lag
             report.advice.append(why + _REBUILD)
-        if leftovers:
+        if leftovers - refused.keys():
             report.advice.append(
-                "A leftover may be an upload in flight, a checkpoint that a trainable saved by "
-                "itself, or one that failed its check. Look at it before you delete it."
+                "A leftover may be an upload in flight, or a checkpoint that a trainable saved by "
+                "itself. Look at it before you delete it."
             )
         self._note_unfinished_uploads()
 

@@ -87,4 +87,4 @@ def last_failure(error_file: bytes) -> Failure:
     # A message can have many lines; the exception's own is the first one after the last frame.
     after = lines[frames[-1] :] if frames else []
     cause = next(filter(_EXCEPTION.fullmatch, after), lines[0])
-    return Failure(cause[:_LONGEST_CAUSE], text)
+    return Failure(cause[:_LONGEST_CAUSE] + "..." * (len(cause) > _LONGEST_CAUSE), text)

@@ -208,7 +208,7 @@ class _Reading:
             raise _AddedFileGoneError
         raise DamagedCheckpointError(
             f"The checkpoint {join(self._store.label, self._saved.path)} is damaged: {name!r} "
-            f"{found}. Use an older one, or put that file back from a copy."
+            f"{found}. To mend it, put that file back from a copy."
         )
 
     def examine(self, name: str, target: Path | None) -> Fingerprint | str:

@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import inspect
 import json
+import operator
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -132,15 +133,17 @@ INTEGRATIONS = {
     "ray.air.integrations.mlflow": {"MLflowLoggerCallback": "_trial_runs"},
     "ray.air._internal.mlflow": {"_MLflowLoggerUtil": "_get_client"},
 }
-#: Variables of `tune.run` that the controller is not given.
-_RUN_VARIABLES = (
-    "placeholder_resolvers",
-    "run_or_experiment",
-    "experiments",
-    "name",
-    "mode",
-    "resume",
-)
+#: Functions whose frames we look into, with the names that their code must use.
+FRAMES = {
+    "ray.tune.tune": {
+        "run": "placeholder_resolvers run_or_experiment experiments name mode resume"
+    },
+    # If the check for existence left this method, checkpoints would be loaded unchecked.
+    "ray.tune.trainable.trainable": {"Trainable.restore": "checkpoint _exists_at_fs_path"},
+    "ray.tune.impl.tuner_internal": {
+        "TunerInternal._restore_from_path_or_uri": "path_or_uri storage_filesystem"
+    },
+}
 
 
 def fields_of(owner: Any) -> set[str]:
@@ -166,9 +169,15 @@ def missing_seams(tables: Iterable[Table]) -> Iterator[str]:
                 known += fields_of(owner)
             absent = [name for name in names.split() if name not in known]
             yield from (".".join(filter(None, [module_name, owner_name, n])) for n in absent)
-            if module_name == "ray.tune.tune" and not absent:
-                known = [*module.run.__code__.co_varnames, *module.run.__code__.co_cellvars]
-                yield from (f"tune.run's {name}" for name in _RUN_VARIABLES if name not in known)
+
+
+def missing_in_frames() -> Iterator[str]:
+    for module_name, functions in FRAMES.items():
+        for function, names in functions.items():
+            found = operator.attrgetter(function)(importlib.import_module(module_name))
+            code = inspect.unwrap(found).__code__
+            known = {*code.co_varnames, *code.co_cellvars, *code.co_names}
+            yield from (f"{function}'s {name}" for name in names.split() if name not in known)
 
 
 def check_ray(tables: Iterable[Table] = (SEAMS, FIELDS)) -> None:
@@ -177,7 +186,7 @@ def check_ray(tables: Iterable[Table] = (SEAMS, FIELDS)) -> None:
     advice = f"Install a Ray from {oldest} to {newest}, or a newer tune_durable."
     if version < OLDEST_RAY:
         raise UnsupportedRayError(f"Ray {ray.__version__} is too old for tune_durable. {advice}")
-    if missing := list(missing_seams(tables)):
+    if missing := list(missing_seams(tables)) or list(missing_in_frames()):
         raise UnsupportedRayError(
             f"Ray {ray.__version__} lacks {', '.join(missing[:3])}, which tune_durable needs. "
             f"{advice}"
