@@ -19,7 +19,9 @@ exec {python} "$@"
 _HEAD = """
 import os, sys, threading, ray
 folder = sys.argv[1]
-sys.executable = folder + "/python"
+# An older Ray seeds its ids on import, so its forked workers would all get the same one.
+if [int(part) for part in ray.__version__.split(".")[:2]] >= [2, 61]:
+    sys.executable = folder + "/python"
 context = ray.init(address="local", include_dashboard=False, _temp_dir=folder,
                    num_cpus=int(sys.argv[2]), object_store_memory=100 << 20, log_to_driver=False)
 with open(folder + "/address", "w") as file:
