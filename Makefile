@@ -45,7 +45,8 @@ test-fast: env
 soak: soak-simulation soak-kills soak-differential
 
 soak-kills: env
-	SOAK_SEEDS='$(SEEDS)' $(BIN)/pytest -n 2 tests/e2e/test_exact_resume.py
+	SOAK_SEEDS='$(SEEDS)' $(BIN)/pytest -n 2 tests/e2e/test_exact_resume.py \
+		tests/e2e/test_population_on_notice.py
 	SOAK_OUTAGE=300 $(BIN)/pytest tests/e2e/test_faults.py -k outage
 
 bench: env minio

@@ -8,6 +8,8 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 import tune_durable
 from benchmarks import growth
 from tests.support.drivers import ROOT, environment
@@ -34,6 +36,12 @@ CONTENDERS = {
     PYARROW: {"durable": False, "client": "pyarrow"},
     S3FS: {"durable": False, "client": "s3fs"},
 }
+
+
+def stolen_share(since):
+    """Of this virtual machine's time, what its host gave to others. It stretches any figure."""
+    now = psutil.cpu_times()
+    return (getattr(now, "steal", 0) - getattr(since, "steal", 0)) / (sum(now) - sum(since))
 
 
 @dataclass
@@ -99,11 +107,13 @@ class Bench:
         self.proxy.requests, self.proxy.bytes_sent = [], 0
         job = {**job, "address": self.address, "port": self.proxy.port}
         command = [sys.executable, "-m", f"benchmarks.{module}", json.dumps(job)]
+        before = psutil.cpu_times()
         done = subprocess.run(command, cwd=ROOT, env=environment(), capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{work}, {name} failed:\n{done.stderr[-4000:]}")
         sample = json.loads(done.stdout.splitlines()[-1])
         sample |= {"requests": len(self.proxy.requests), "bytes_sent": self.proxy.bytes_sent}
+        sample["stolen_share"] = stolen_share(before)
         self.samples[work][name].append(sample)
         print(f"{work}: {name}: {sample}", file=sys.stderr, flush=True)
         return sample

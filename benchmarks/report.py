@@ -30,14 +30,15 @@ def spread(samples, figure="seconds", digits=1):
 
 
 def timing_rows(samples):
-    yield "| Work | Contender | Seconds | Times the floor | Requests |"
-    yield "|---|---|---|---|---|"
+    yield "| Work | Contender | Seconds | Times the floor | Requests | CPU stolen, % |"
+    yield "|---|---|---|---|---|---|"
     for work in (*FITS, "slow link", "PPO"):
         runs = samples.get(work, {})
         for name, each in runs.items():
             ratio = f"{median(each) / median(runs[FLOOR]):.2f}" if FLOOR in runs else ""
             requests = spread(each, "requests", 0) if "S3" in name else ""
-            yield f"| {work} | {name} | {spread(each)} | {ratio} | {requests} |"
+            stolen = spread(each, lambda sample: 100 * sample["stolen_share"], 0)
+            yield f"| {work} | {name} | {spread(each)} | {ratio} | {requests} | {stolen} |"
 
 
 def profile_rows(samples):

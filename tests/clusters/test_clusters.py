@@ -251,6 +251,8 @@ def test_a_submitted_job_that_is_killed_continues_when_submitted_again(bucket, t
                 [*submit, "--", *script], env=environment(), capture_output=True, text=True
             )
             assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
+            stored = tune_durable.open_experiment(bucket.uri("exp"))
+            assert (stored.finished, stored.results().empty) == (succeeds, False)
     assert "continuing from a checkpoint" in done.stdout
     assert_finished(bucket, tmp_path / "end")
 

@@ -1,6 +1,7 @@
 """PBT pauses trials and lends their checkpoints, and a notice may fall in the middle of that."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -11,6 +12,11 @@ from tests.support import checks
 from tests.support.drivers import ROOT, environment
 from tests.support.population import INTERVAL, STEPS
 from tests.support.searches import advance
+
+#: During an exploit and after it; `make soak` runs each with a class and with a function.
+CASES = [("Member", INTERVAL), ("member", INTERVAL + 2)]
+if "SOAK_SEEDS" in os.environ:
+    CASES += [("member", INTERVAL), ("Member", INTERVAL + 2)]
 
 
 def undisturbed():
@@ -58,8 +64,7 @@ def interrupted(cluster, tmp_path):
     return interrupted
 
 
-@pytest.mark.parametrize("notice_at", [INTERVAL, INTERVAL + 2], ids=["in an exploit", "after it"])
-@pytest.mark.parametrize("trainable", ["Member", "member"])
+@pytest.mark.parametrize(("trainable", "notice_at"), CASES)
 def test_a_population_in_lockstep_ends_as_if_undisturbed(interrupted, trainable, notice_at):
     rows, redone = interrupted(notice_at, trainable=trainable, synch=True)
     assert rows == undisturbed()
