@@ -11,7 +11,7 @@ from tests.support.conformance import s3_location
 from tests.support.fakes import FakeClock
 from tests.support.link import DROP, Link, refusal
 from tests.support.s3 import Bucket
-from tune_durable.errors import StorageError
+from tune_durable.errors import DamagedCheckpointError, StorageError
 from tune_durable.storage.base import CHUNK_BYTES
 from tune_durable.transfer.checkpoint_remains import abort_uploads, unfinished_uploads
 from tune_durable.transfer.checkpoints import (
@@ -191,3 +191,30 @@ class TransferPromises:
         assert trial.save(weights=b"header" + LARGE) > len(LARGE)
         assert [len(r.body) for r in link.requests if r.method == "PUT"].count(CHUNK_BYTES) == 2
         assert unfinished_uploads(trial.store) == []
+
+    def test_many_small_files_come_back_checked_and_without_botocore_if_pyarrow_is_given(
+        self, trial, link, tmp_path
+    ):
+        files = {f"f{n}": bytes([n]) * n for n in range(70)} | {"f0": LARGE[:200_000]}
+        trial.save(**files)
+        sent, garbled = trial.last, []
+
+        def garble_once(request):
+            if request.method == "GET" and request.path.endswith("/f9") and not garbled:
+                garbled.append(reply := request.forward())
+                return replace(reply, body=flipped(reply.body, 3))
+            return None
+
+        link.forget()
+        link.answer = garble_once
+        trial.last = download_checkpoint(trial.store, sent, tmp_path / "back")
+        assert garbled
+        assert {path.name: path.read_bytes() for path in (tmp_path / "back").iterdir()} == files
+        if trial.parent.filesystem.type_name == "s3":
+            by_botocore = [r for r in link.requests if "Botocore" in r.headers["User-Agent"]]
+            assert [request.path.rpartition("/")[2] for request in by_botocore] == ["f9"]
+        assert trial.save(**files) < 100_000  # What was read still serves as the source of a copy.
+
+        trial.overwrite(f"{sent.path}/f5", bytes(5))
+        with pytest.raises(DamagedCheckpointError, match="'f5' does not hold the bytes"):
+            check_checkpoint(trial.store, sent)

@@ -222,8 +222,8 @@ def _download(files: Sequence[_File], folder: Path, watch: Watch) -> dict[str, s
         try:
             with local_files.replacing(folder / file.target) as part:
                 # A first reading may have gone wrong on the way, which is no damage.
-                for progress in tally.add, None:
-                    found = fetch_file(file.store, file.source, part, file.size, progress)
+                for progress, among in (tally.add, len(files) if file.checksum else 0), (None, 0):
+                    found = fetch_file(file.store, file.source, part, file.size, progress, among)
                     if file.checksum in (None, found.checksum):
                         return
                 name = file.source.removeprefix(f"{file.checkpoint}/")

@@ -51,7 +51,7 @@ class ArrowStore(Store):
     def read(self, path: str, cursor: Cursor) -> None:
         with self._open_to_seek(path) as file:
             cursor.feed_from(file, file.size(), _tag(file), CHUNK_BYTES)
-        if self._given.type_name in _READ_IN_RANGES:
+        if self._given.type_name in _READ_IN_RANGES and not cursor.in_haste:
             cursor.begin(self._version(path))
 
     def put(self, path: str, data: bytes) -> None:

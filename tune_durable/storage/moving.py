@@ -36,6 +36,8 @@ _PARTS_IN_FLIGHT = 8
 _RANGE_BYTES = 4 * CHUNK_BYTES
 _STREAM_BYTES = 4 * BLOCK_BYTES
 _VERSIONS_TRIED = 3
+#: With more small files than this, the client's CPU time counts for more than a round trip.
+_MANY_FILES = 64
 
 
 @functools.lru_cache(maxsize=64)
@@ -147,12 +149,18 @@ def fetch_file(
     target: Path | None,
     expected_size: int = 0,
     progress: Progress | None = None,
+    checked_among: int = 0,
 ) -> Fingerprint:
-    """Reads one version of a file into `target`, or only to fingerprint it."""
+    """Reads one version of a file into `target`, or only to fingerprint it.
+
+    A caller who will compare its checksum may say among how many files it is fetched. If that
+    checksum then differs, only a reading without `checked_among` shows that the file is at fault.
+    """
+    in_haste = checked_among > _MANY_FILES and expected_size <= _STREAM_BYTES
     for _ in range(_VERSIONS_TRIED):
         opened = local_files.open_file(target, "wb") if target else contextlib.nullcontext()
         with contextlib.suppress(ReplacedError), opened as file:
-            return _fetch_version(store, path, file, expected_size, progress)
+            return _fetch_version(store, path, file, expected_size, progress, in_haste)
     raise StorageError(
         f"{join(store.label, path)} keeps being replaced while it is read. "
         "Try again once its writer has finished."
@@ -160,7 +168,12 @@ def fetch_file(
 
 
 def _fetch_version(
-    store: Store, path: str, file: IO[bytes] | None, expected_size: int, progress: Progress | None
+    store: Store,
+    path: str,
+    file: IO[bytes] | None,
+    expected_size: int,
+    progress: Progress | None,
+    in_haste: bool,
 ) -> Fingerprint:
     writing = threading.Lock()
 
@@ -174,7 +187,7 @@ def _fetch_version(
             if progress:
                 progress(len(piece))
 
-        hasher, cursor = BlockHasher(), Cursor(take, start, end, version)
+        hasher, cursor = BlockHasher(), Cursor(take, start, end, version, in_haste)
         store.read(path, cursor)
         assert cursor.version
         return cursor.version, hasher.blocks()
@@ -185,8 +198,9 @@ def _fetch_version(
 
     # The other ranges must wait for the first, which tells the version that they are to read.
     head = BLOCK_BYTES if expected_size > CHUNK_BYTES else CHUNK_BYTES
-    version, blocks = fetch(0, head if store.parts else None, None)
-    if store.parts:
+    in_ranges = store.parts and not in_haste
+    version, blocks = fetch(0, head if in_ranges else None, None)
+    if in_ranges:
         step = _RANGE_BYTES if version.size > _PARTS_IN_FLIGHT * _RANGE_BYTES else CHUNK_BYTES
         for more in parallel_map(fetch_range, range(head, version.size, step), _PARTS_IN_FLIGHT):
             blocks += more

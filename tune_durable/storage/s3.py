@@ -88,7 +88,8 @@ class S3Store(Store):
 
     @_or_native
     def read(self, path: str, cursor: Cursor) -> None:
-        self._read(path, cursor)
+        # pyarrow takes two requests for it, and yet a third of the CPU time.
+        (self._native.read if self._native and cursor.in_haste else self._read)(path, cursor)
 
     @_or_native
     def put(self, path: str, data: bytes) -> None:

@@ -213,14 +213,17 @@ class _Reading:
 
     def examine(self, name: str, target: Path | None) -> Fingerprint | str:
         """The file's fingerprint, or what is wrong with it."""
-        found = self._read(name, target, self._progress)
+        sums = self._saved.checksums or {}
+        found = self._read(name, target, self._progress, len(sums) if name in sums else 0)
         # The first reading may have gone wrong on the way, which is no fault of the stored file.
-        return self._read(name, target, None) if isinstance(found, str) else found
+        return self._read(name, target, None, 0) if isinstance(found, str) else found
 
-    def _read(self, name: str, target: Path | None, progress: Progress | None) -> Fingerprint | str:
+    def _read(
+        self, name: str, target: Path | None, progress: Progress | None, checked_among: int
+    ) -> Fingerprint | str:
         path = join(self._saved.path, name)
         try:
-            found = fetch_file(self._store, path, target, self.sizes[name], progress)
+            found = fetch_file(self._store, path, target, self.sizes[name], progress, checked_among)
         except FileNotFoundError:
             if target and not local_files.exists(target.parent):
                 raise  # It is the local folder that is gone.
