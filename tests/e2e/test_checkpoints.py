@@ -146,13 +146,18 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("way", ["folder", "bucket", "export"])
-def test_a_damaged_checkpoint_is_neither_loaded_nor_deleted(here, bucket, tmp_path, messages, way):
+@pytest.mark.parametrize(
+    ("way", "harm"),
+    [("folder", flip_a_bit), ("folder", os.remove), ("bucket", flip_a_bit), ("export", flip_a_bit)],
+)
+def test_a_damaged_checkpoint_is_neither_loaded_nor_deleted(
+    here, bucket, tmp_path, messages, way, harm
+):
     spec = {"grid": [0.5], "keep": 2, "class": way == "bucket", "config": {"steps": 8, "every": 2}}
     searches.run_until(5, spec, tmp_path, DurableSyncConfig())
     experiment = tmp_path / "exp"
     latest = tune_durable.open_experiment(experiment).trials[0].latest_checkpoint
-    flip_a_bit(experiment / latest / "state.json")
+    harm(experiment / latest / "state.json")
     (experiment / latest).with_name("checkpoint_000000").joinpath("notes").write_text("added")
     tune_durable.install()
 
@@ -173,7 +178,9 @@ def test_a_damaged_checkpoint_is_neither_loaded_nor_deleted(here, bucket, tmp_pa
     assert [m for m in messages if "state.json" in m and latest in m]
     if way != "export":
         opened = tune_durable.open_experiment(experiment)
-        assert opened.story(opened.trials[0].id).restarts[-1].reason == "damage"
+        # A missing file shows in the listing, so the trial need not start a second time.
+        reason = "resume" if harm is os.remove else "damage"
+        assert opened.story(opened.trials[0].id).restarts[-1].reason == reason
         assert [notice for notice in read_status(opened).notices if latest in notice]
         [trial] = tune.ExperimentAnalysis(str(experiment)).trials
         assert trial.metric_analysis["step"]["avg"] == pytest.approx(4.5)

@@ -112,6 +112,30 @@ def test_an_interrupted_pull_continues_and_clears_its_temporary_files(run, exp, 
     assert pulled(dest) == weights("a0")
 
 
+def test_pulling_again_mends_a_file_that_has_changed_on_the_disk(run, exp, dest, monkeypatch):
+    command("pull", exp, dest)
+    (dest / "model.pt").write_bytes((dest / "model.pt").read_bytes().upper())
+    fetched = on_download(monkeypatch)
+    assert "1 already there" in command("pull", exp, dest).out
+    assert fetched == ["train_a/checkpoint_000000/model.pt"]
+    assert pulled(dest) == weights("a0")
+
+
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        (lambda file: file.unlink(), "model.pt is missing"),
+        (lambda file: file.write_bytes(bytes(100)), "model.pt has 100 bytes, not 8"),
+        (lambda file: file.write_bytes(bytes(8)), "'model.pt' does not hold the bytes"),
+    ],
+)
+def test_a_damaged_file_is_named_and_no_folder_is_left_of_it(run, exp, dest, damage, problem):
+    (exp / "train_a/checkpoint_000001/assets").mkdir()
+    damage(exp / "train_a/checkpoint_000001/model.pt")
+    assert problem in command("pull", exp, dest, "--all").error
+    assert [path.name for path in (dest / "train_a").iterdir()] == ["checkpoint_000000"]
+
+
 def test_another_checkpoint_is_replaced_only_on_request_and_wholly(run, exp, dest):
     command("pull", exp, dest)
     (dest / "notes.txt").write_bytes(b"mine")

@@ -1,7 +1,7 @@
 """Compares the checkpoints in storage with their records. Each check gives problems by path."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from tune_durable.commands.progress import Tally, Watch
 from tune_durable.journal import records
@@ -10,7 +10,7 @@ from tune_durable.journal.records import CheckpointRecord
 from tune_durable.storage.base import Entry, Store
 from tune_durable.threads import parallel_map
 from tune_durable.transfer.checkpoints import find_damage
-from tune_durable.transfer.folders import missing_files
+from tune_durable.transfer.folders import size_problems
 
 MISSING = "it is missing"
 #: Each reads its own files in parallel too.
@@ -28,20 +28,11 @@ def needed_by(moment: Moment) -> list[CheckpointRecord]:
 def by_size(needed: Sequence[CheckpointRecord], listing: Iterable[Entry]) -> dict[str, list[str]]:
     contents = _contents_of({each.path for each in needed}, listing)
     return {
-        each.path: list(_size_problems(each.files or {}, contents[each.path]))
+        each.path: size_problems(contents[each.path], each.files)
         if each.path in contents
         else [MISSING]
         for each in needed
     }
-
-
-def _size_problems(files: dict[str, int], found: Sequence[Entry]) -> Iterator[str]:
-    sizes = {entry.path: entry.size for entry in found if not entry.is_folder}
-    for name in missing_files(found, files):
-        if name in sizes:
-            yield f"{name} has {sizes[name]} bytes, not {files[name]}"
-        else:
-            yield f"{name} is missing"
 
 
 def by_content(

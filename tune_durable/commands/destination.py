@@ -2,7 +2,7 @@
 
 Sizes cannot tell two checkpoints of one model apart, so a manifest names each file's origin. It is
 written after other origins' files are gone and before the first download, and files appear
-atomically. A file that is both in the manifest and in the folder is therefore whole and right.
+atomically. A file that is both in the manifest and in the folder therefore arrived whole and right.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from tune_durable.journal.codec import expecting_shape, typed
 from tune_durable.journal.frame import parse_json
 from tune_durable.storage import local_files
 from tune_durable.storage.local import LocalStore
+from tune_durable.storage.moving import fetch_file
 from tune_durable.storage.names import check_local_path
 
 MANIFEST = ".tune_durable-pull.json"
@@ -80,9 +81,12 @@ class Destination:
                 local_files.remove_folder_if_empty(self.folder / inside)
         self._save()
 
-    def is_complete(self, path: str, size: int) -> bool:
+    def holds(self, path: str, size: int, checksum: str | None) -> bool:
+        """For a claimed file. It arrived whole, but may have been changed on this disk since."""
         found = local_files.stat(self.folder / path)
-        return found is not None and stat.S_ISREG(found.st_mode) and found.st_size == size
+        if not (found and stat.S_ISREG(found.st_mode) and found.st_size == size):
+            return False
+        return checksum is None or fetch_file(self._store, path, None).checksum == checksum
 
     def _has(self, path: str) -> bool:
         return local_files.exists(self.folder / path, follow_links=False)

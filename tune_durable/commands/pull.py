@@ -16,7 +16,7 @@ from tune_durable.journal import records
 from tune_durable.journal.records import CheckpointRecord
 from tune_durable.journal.train_runs import PATH_KEY
 from tune_durable.storage import local_files
-from tune_durable.storage.base import Entry, Store, join
+from tune_durable.storage.base import Store, join
 from tune_durable.storage.location import Location, locate
 from tune_durable.storage.moving import fetch_file
 from tune_durable.storage.names import inside
@@ -160,13 +160,16 @@ def _copy(
     stores = {each.path: of_train.get(each.path, experiment).store for each in chosen}
     listings = parallel_map(lambda each: folders.list_inside(stores[each.path], each.path), chosen)
     files: list[_File] = []
-    empty: list[str] = []
+    empty: dict[str, list[str]] = {}
     for checkpoint, entries in zip(chosen, listings, strict=True):
-        if not _is_whole(checkpoint, entries):
+        if problems := folders.size_problems(entries, checkpoint.files):
+            gone[checkpoint.path] = f"{_INCOMPLETE}: {problems[0]}"
+            continue
+        if checkpoint.files is None and not entries:
             gone[checkpoint.path] = _INCOMPLETE
             continue
         base = checkpoint.path if nested else ""
-        empty += [
+        empty[checkpoint.path] = [
             join(base, path) for path in (folders.empty_folders(entries) if entries else [""])
         ]
         sums = checkpoint.checksums or {}
@@ -188,13 +191,11 @@ def _copy(
     # A checkpoint's name is never used twice in a run, so this says what a file holds.
     origins = {file.target: f"{experiment.id}:{file.source}" for file in files}
     destination.claim(origins, nested, replace)
-    for path in empty:
-        local_files.make_folder(inside(destination.folder, path) if path else destination.folder)
+    complete = parallel_map(lambda f: destination.holds(f.target, f.size, f.checksum), files)
     wanted = [
         file
-        for file in files
-        if not destination.is_complete(file.target, file.size)
-        or file.source == join(file.checkpoint, folders.CHECKPOINT_METADATA)
+        for file, is_complete in zip(files, complete, strict=True)
+        if not is_complete or file.source == join(file.checkpoint, folders.CHECKPOINT_METADATA)
     ]
     gone |= _download(wanted, destination.folder, watch)
     # Train's checkpoints have no list of files, so only this shows that none was being deleted.
@@ -202,15 +203,11 @@ def _copy(
     listed = parallel_map(lambda snapshot: snapshot.listed_now(), runs.values())
     gone |= dict.fromkeys(set(of_train).difference(*listed), _INCOMPLETE)
     destination.discard(file.target for file in files if file.checkpoint in gone)
+    for path in (path for owner, paths in empty.items() if owner not in gone for path in paths):
+        local_files.make_folder(inside(destination.folder, path) if path else destination.folder)
     fetched = [file.size for file in wanted if file.checkpoint not in gone]
     pulled.fetched_files, pulled.fetched_bytes = len(fetched), sum(fetched)
     pulled.files_already_there = sum(file.checkpoint not in gone for file in files) - len(fetched)
-
-
-def _is_whole(checkpoint: CheckpointRecord, entries: Sequence[Entry]) -> bool:
-    if checkpoint.files is None:
-        return bool(entries)
-    return not folders.missing_files(entries, checkpoint.files)
 
 
 def _download(files: Sequence[_File], folder: Path, watch: Watch) -> dict[str, str]:
@@ -219,6 +216,7 @@ def _download(files: Sequence[_File], folder: Path, watch: Watch) -> dict[str, s
     tally = Tally(sum(file.size for file in files))
 
     def fetch(file: _File) -> None:
+        name = file.source.removeprefix(f"{file.checkpoint}/")
         try:
             with local_files.replacing(folder / file.target) as part:
                 # A first reading may have gone wrong on the way, which is no damage.
@@ -226,10 +224,9 @@ def _download(files: Sequence[_File], folder: Path, watch: Watch) -> dict[str, s
                     found = fetch_file(file.store, file.source, part, file.size, progress, among)
                     if file.checksum in (None, found.checksum):
                         return
-                name = file.source.removeprefix(f"{file.checkpoint}/")
                 raise DamagedCheckpointError(f"{name!r} does not hold the bytes that were saved")
         except FileNotFoundError:
-            gone[file.checkpoint] = _INCOMPLETE
+            gone[file.checkpoint] = f"{_INCOMPLETE}: {name} is missing"
         except DamagedCheckpointError as error:
             gone[file.checkpoint] = f"is damaged: {error}"
 

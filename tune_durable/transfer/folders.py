@@ -82,6 +82,17 @@ def missing_files(entries: Iterable[Entry], expected: Mapping[str, int] | None) 
     ]
 
 
+def size_problems(entries: Sequence[Entry], expected: Mapping[str, int] | None) -> list[str]:
+    """What is wrong with each of the `missing_files`, in words."""
+    sizes, expected = {e.path: e.size for e in entries if not e.is_folder}, expected or {}
+    return [
+        f"{name} has {sizes[name]} bytes, not {expected[name]}"
+        if name in sizes
+        else f"{name} is missing"
+        for name in missing_files(entries, expected)
+    ]
+
+
 def download_folder(
     store: Store, folder: str, target: Path, skip: Callable[[Entry], bool] = lambda _: False
 ) -> list[Entry]:

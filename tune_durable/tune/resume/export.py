@@ -156,7 +156,7 @@ def _export(
         loaded = load_trials(moment, binding, stub=True)
         for tracked in loaded:
             if tracked.trial.status != "TERMINATED":
-                fall_back_if_gone(tracked, references, is_good)
+                fall_back_if_gone(tracked, references, inventory, is_good)
             _ready_for_plain_ray(tracked, inventory, files)
         rest = parts.stored_for_plain_ray(moment, binding, session)
         renders = StateFiles(binding).render([each.trial for each in loaded], rest, lags=False)

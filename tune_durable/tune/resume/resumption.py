@@ -13,6 +13,7 @@ from tune_durable.journal.behind import copy_behind
 from tune_durable.journal.moment import Moment
 from tune_durable.journal.reader import read_files
 from tune_durable.storage.base import Store
+from tune_durable.transfer.folders import size_problems
 from tune_durable.transfer.inventory import Inventory
 from tune_durable.transfer.upload_marks import marks_among
 from tune_durable.tune.rules import plan
@@ -50,7 +51,7 @@ def undated(folder: str) -> str:
 
 
 def fall_back_if_gone(
-    tracked: Tracked, references: References, is_good: Callable[[str], bool]
+    tracked: Tracked, references: References, inventory: Inventory, is_good: Callable[[str], bool]
 ) -> None:
     """With no good checkpoint left, a trial keeps its damaged one, and so fails and names it."""
     if (lost := tracked.latest_path) is None or is_good(lost):
@@ -61,9 +62,11 @@ def fall_back_if_gone(
     newest = tracked.fall_back(is_good, or_to_start=not is_recorded)
     if newest or not is_recorded:
         outcome = f"continues from {newest}" if newest else "starts again"
+        problems = size_problems(inventory.folders.get(lost, []), references.manifest(lost).files)
         logger.warning(
-            "The checkpoint %s is missing or incomplete, so trial %s %s.",
+            "The checkpoint %s is missing or incomplete%s, so trial %s %s.",
             lost,
+            f" ({problems[0]})" if problems else "",
             tracked.trial,
             outcome,
         )
@@ -138,7 +141,7 @@ def settle(
             cut_short.append(trial)
         if fate.continues:
             continuing.append(tracked)
-            fall_back_if_gone(tracked, capture.references, is_whole)
+            fall_back_if_gone(tracked, capture.references, inventory, is_whole)
         if fate.continues or fate.waits_to:
             space.refresh_objects(trial, resolvers)
             capture.book.mark_dirty(trial)
