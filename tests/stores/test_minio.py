@@ -77,6 +77,7 @@ def test_a_wrong_key_fails_without_a_retry_and_is_not_shown(minio, form, monkeyp
             request()
         shown = "".join(traceback.format_exception(failure.value))
         assert wrong not in shown
+        assert "This takes" not in shown  # No policy would help.
         assert SECRET_KEY not in shown
     assert store.meter.read().retries == 0
 
@@ -90,6 +91,7 @@ def test_a_wrong_secret_fails_at_the_claim_without_a_retry_and_is_not_shown(mini
     with pytest.raises(StorageError, match="Check the credentials") as failure:
         Lease.acquire(store, timeout=15)
     assert wrong not in "".join(traceback.format_exception(failure.value))
+    assert "This takes" not in str(failure.value)
     assert store.meter.read().retries == 0
     assert bucket.contents() == {}
 

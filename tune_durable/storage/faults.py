@@ -99,6 +99,15 @@ _NETWORK_CLASS = re.compile(
     r"|Service(Req|Resp)"
 )
 _LONGEST_CHAIN = 5
+_REFUSED_KEY = re.compile(
+    r"INVALID_?ACCESS_?KEY|SIGNATURE_?DOES_?NOT_?MATCH|InvalidToken|Unable to locate credentials",
+    re.IGNORECASE,
+)
+
+
+def blames_the_key(error: BaseException) -> bool:
+    """Whether S3 says that it does not know the caller, so that no policy would help."""
+    return any(_REFUSED_KEY.search(_words(each)) for each in _causes(error))
 
 
 def classify(error: BaseException) -> Fault:

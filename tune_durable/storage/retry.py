@@ -12,7 +12,7 @@ from tune_durable.errors import StorageError, StorageFullError, TuneDurableError
 from tune_durable.figures import Meter, PhaseFigures
 from tune_durable.storage.base import BULK_BYTES, Entry, Store, join
 from tune_durable.storage.credentials import redact
-from tune_durable.storage.faults import Fault, classify
+from tune_durable.storage.faults import Fault, blames_the_key, classify
 from tune_durable.storage.health import OUTAGE_AFTER
 from tune_durable.storage.health import Health as Health
 from tune_durable.storage.moving import fetch_file, send_file
@@ -204,7 +204,11 @@ class RetryingStore(Store):
         # Each kind of fault has its own wait: a long outage must not use up a renewal's grace.
         if now - first_seen.setdefault(fault, now) >= patience or now - since >= self.patience:
             kind = StorageFullError if fault is Fault.FULL else StorageError
-            if fault is Fault.DENIED and self.label.startswith("s3://"):
+            if (
+                fault is Fault.DENIED
+                and self.label.startswith("s3://")
+                and not blames_the_key(error)
+            ):
                 problem += _S3_RIGHTS.get(verb, "")
             # The client's own error may quote a signed URL, so it stays out of the traceback.
             raise kind(f"Could not {verb} {self._name(path)}: {problem}. {fault.value}") from None
