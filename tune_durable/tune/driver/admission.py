@@ -57,6 +57,11 @@ class Admission(compat.TuneController):
         super()._mark_trial_to_checkpoint(trial)
         self._capture.book.mark_dirty(trial)
 
+    def _schedule_trial_stop(self, trial: Any, exception: Exception | None = None) -> None:
+        super()._schedule_trial_stop(trial, exception=exception)
+        # An older Ray does not mark a trial that has no actor, such as a paused one.
+        self._mark_trial_to_checkpoint(trial)
+
     def add_trial(self, trial: Any) -> None:
         # The searcher's own storage context may be plain Ray's, or from before a move.
         index = trial.storage.current_checkpoint_index if trial.storage else -1
