@@ -145,11 +145,12 @@ def test_without_its_journal_tune_run_resumes_only_what_had_finished(here, tmp_p
 def test_what_cannot_be_stored_is_stored_as_text(here, tmp_path, messages):
     class AddLock(tune.Callback):
         def on_trial_result(self, iteration, trials, trial, result, **info):
-            result["extra"] = {"guard": threading.Lock(), "kept": 1}
+            # One level down, since an older Ray gives its callbacks a shallow copy.
+            result["extra"]["guard"] = threading.Lock()
 
     def train(config):
         for step in range(3):
-            api.report({"wide": numpy.longdouble(step)})
+            api.report({"wide": numpy.longdouble(step), "extra": {"kept": 1}})
 
     run(train, tmp_path, callbacks=[AddLock()], sync_config=DurableSyncConfig(commit_period=0))
 

@@ -88,7 +88,8 @@ def test_in_a_bucket_errors_lie_with_their_trials_and_no_key_is_stored(here, buc
 def test_what_plain_ray_ran_together_is_adopted_where_it_lies(here, tmp_path):
     run(tmp_path, durable=False)
 
-    trials = run(tmp_path, resume=True)
+    # Plain Ray stores its trials in the order of a set.
+    trials = sorted(run(tmp_path, resume=True), key=lambda trial: trial.trial_id)
 
     for name, trial in zip(NAMES, trials, strict=True):
         assert trial.checkpoint.path.startswith(f"{tmp_path.as_posix()}/{name}/")
