@@ -172,6 +172,7 @@ class Witness(tune.Callback):
         step = int(Path(checkpoint.path, content.STATE_FILE).read_text())
         self._note(trial, "checkpoint", step)
         Stage.current().note(f"checkpoint {trial.config['trial']}", Path(checkpoint.path).name)
+        Stage.current().note(f"stored {trial.config['trial']}", step)
 
     def on_trial_recover(self, iteration, trials, trial, **info):
         self._note(trial, "recover")

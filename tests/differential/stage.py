@@ -44,7 +44,9 @@ class Stage:
         return self.folder / ("moved" if self.was_killed and self.script.moved else "storage")
 
     def note(self, name, value):
-        (self.folder / name).write_text(json.dumps(value))
+        draft = self.folder / f"{name}.{os.getpid()}"  # Another process may be reading it.
+        draft.write_text(json.dumps(value))
+        draft.replace(self.folder / name)
 
     def noted(self, name, default=None):
         file = self.folder / name
@@ -61,6 +63,7 @@ class Stage:
         is_the_moment = (trial, step) == (script.killed_trial, script.killed_at)
         if self.side == KILLED and is_the_moment and not self.was_killed:
             if script.kill == "settled":
+                self._await_uploads(trial, step - 1)
                 self._await_commit(trial, step - 1, self.noted(f"checkpoint {trial}"))
             else:
                 self._await_commit(trial, 1)
@@ -80,6 +83,7 @@ class Stage:
         if count < len(due) and step == script.fails_at + due[count]:
             self.note(f"failures {script.failing_trial}", count + 1)
             if script.failure == "dies":
+                self._await_uploads(script.failing_trial, step - 1)
                 os.kill(os.getpid(), signal.SIGKILL)
             raise error_at(step)
 
@@ -87,6 +91,12 @@ class Stage:
         if not psutil.pid_exists(self.driver):
             sys.exit()  # Ray ends this worker soon, but the turn may come sooner.
         return (self.folder / f"ended {trial - 1}").exists()
+
+    def _await_uploads(self, trial, step):
+        """A worker takes with it what it has yet to upload, and how much that is would vary."""
+        if self.side != PLAIN and self.script.background_uploads:
+            saved = step - step % self.script.every
+            wait_until(lambda: self.noted(f"stored {trial}", 0) >= saved, f"the upload of {saved}")
 
     def _await_commit(self, trial, step, checkpoint=None):
         def holds_it(record):
