@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tune_durable.tune.rules.plan import Actions, Fate, fate, summary
+from tune_durable.tune.rules.plan import Actions, Fate, fall_back, fate, summary
 from tune_durable.tune.rules.progress import START, Mark, Progress
 
 CHOICES = ("resume", "restart", "skip")
@@ -135,3 +135,28 @@ def test_a_late_save_finds_the_newest_mark_of_its_step():
         progress.recent.append((iteration, START._replace(steps=steps), ({}, {})))
     assert progress.noted_at(2)[0].steps == 3
     assert progress.noted_at(1) is progress.noted_at(9) is None
+
+
+def checkpoint(number):
+    return f"trial/checkpoint_{number:06}"
+
+
+@seeded
+@given(st.lists(st.integers(0, 12), unique=True), st.sets(st.integers(0, 12)))
+def test_a_trial_falls_back_to_its_newest_good_checkpoint_and_checks_no_older(numbers, damaged):
+    asked = []
+
+    def is_good(path):
+        asked.append(path)
+        return path not in map(checkpoint, damaged)
+
+    answer = fall_back([checkpoint(number) for number in numbers], is_good)
+    newest = max(set(numbers) - damaged, default=-1)
+    assert answer.to == (numbers.index(newest) if newest >= 0 else None)
+    assert {numbers[at] for at in answer.past} == {each for each in numbers if each > newest}
+    assert set(asked) == {checkpoint(each) for each in numbers if each >= newest}
+
+
+def test_a_trial_never_falls_back_to_a_checkpoint_that_has_no_path():
+    assert fall_back([None, checkpoint(0)], lambda path: True) == (1, [])
+    assert fall_back([None], lambda path: True) == (None, [0])

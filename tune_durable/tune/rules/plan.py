@@ -1,10 +1,10 @@
 """What a resume will do with each trial."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tune_durable.journal.records import FINISHED_STATUSES
+from tune_durable.journal.records import FINISHED_STATUSES, checkpoint_index
 from tune_durable.tune.rules.progress import Progress
 from tune_durable.tune.rules.space import KeyPath
 
@@ -52,6 +52,24 @@ def fate(status: str, actions: Actions, waits_to: str | None = None) -> Fate:
     action = actions.errored if status == "ERROR" else actions.finished
     waits_to = waits_to if action == "skip" else action
     return Fate(False, waits_to, waits_to == "resume")
+
+
+class FallBack(NamedTuple):
+    """Positions in a trial's list of checkpoints."""
+
+    to: int | None
+    #: The newer ones, none of which is good.
+    past: list[int]
+
+
+def fall_back(paths: Sequence[str | None], is_good: Callable[[str], bool]) -> FallBack:
+    """Finds the newest good checkpoint. A check may read every byte, so no older one gets one."""
+    past: list[int] = []
+    for position in sorted(range(len(paths)), key=lambda at: -checkpoint_index(paths[at])):
+        if (path := paths[position]) and is_good(path):
+            return FallBack(position, past)
+        past.append(position)
+    return FallBack(None, past)
 
 
 def summary(fates: Sequence[Fate], continuing: Iterable[tuple[Progress, bool]]) -> str:

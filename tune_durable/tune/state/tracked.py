@@ -4,7 +4,6 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from ray.tune.experiment import Trial
@@ -13,6 +12,7 @@ from ray.tune.schedulers import TrialScheduler
 
 from tune_durable.journal.records import checkpoint_index
 from tune_durable.transfer.inventory import Inventory
+from tune_durable.tune.rules import plan
 from tune_durable.tune.rules.progress import START, UNKNOWN, Mark, Progress, Statistics
 from tune_durable.tune.rules.references import Standing
 from tune_durable.tune.worker.reports import Ticket
@@ -96,9 +96,10 @@ class Tracked:
 
     def fall_back(self, is_good: Callable[[str], bool], or_to_start: bool = False) -> str | None:
         """Goes back to its newest good checkpoint, and names it. The newer ones leave its list."""
-        kept = sorted(self.kept.items(), key=lambda pair: -checkpoint_index(pair[1].path))
-        bad = dict(takewhile(lambda pair: not (pair[1].path and is_good(pair[1].path)), kept))
-        newest, good = kept[len(bad)] if len(kept) > len(bad) else (None, Kept("", None, START))
+        kept = list(self.kept.items())
+        answer = plan.fall_back([entry.path for _, entry in kept], is_good)
+        bad = {kept[position][0] for position in answer.past}
+        newest, good = (None, Kept("", None, START)) if answer.to is None else kept[answer.to]
         if newest or or_to_start:
             manager, progress = self.manager, self.progress
             manager._checkpoint_results = [r for r in manager._checkpoint_results if r not in bad]
