@@ -18,5 +18,5 @@ $(BIOME):
 	npm install --silent --prefix .tools/biome @biomejs/biome@2.6
 
 $(PLAYWRIGHT)/.ready: | env
-	$(INSTALL_INTO) $(VENV) --target $(@D) playwright
+	$(INSTALL_INTO) $(VENV) --target $(@D) playwright coloraide
 	touch $@
