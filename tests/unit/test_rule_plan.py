@@ -150,7 +150,7 @@ def test_a_trial_falls_back_to_its_newest_good_checkpoint_and_checks_no_older(nu
         asked.append(path)
         return path not in map(checkpoint, damaged)
 
-    answer = fall_back([checkpoint(number) for number in numbers], is_good)
+    answer = fall_back(dict(enumerate(map(checkpoint, numbers))), is_good)
     newest = max(set(numbers) - damaged, default=-1)
     assert answer.to == (numbers.index(newest) if newest >= 0 else None)
     assert {numbers[at] for at in answer.past} == {each for each in numbers if each > newest}
@@ -158,5 +158,5 @@ def test_a_trial_falls_back_to_its_newest_good_checkpoint_and_checks_no_older(nu
 
 
 def test_a_trial_never_falls_back_to_a_checkpoint_that_has_no_path():
-    assert fall_back([None, checkpoint(0)], lambda path: True) == (1, [])
-    assert fall_back([None], lambda path: True) == (None, [0])
+    assert fall_back({0: None, 1: checkpoint(0)}, lambda path: True) == (1, [])
+    assert fall_back({0: None}, lambda path: True) == (None, [0])

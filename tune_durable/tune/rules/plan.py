@@ -1,6 +1,6 @@
 """What a resume will do with each trial."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,20 +55,19 @@ def fate(status: str, actions: Actions, waits_to: str | None = None) -> Fate:
 
 
 class FallBack(NamedTuple):
-    """Positions in a trial's list of checkpoints."""
+    #: The key of the newest good checkpoint, or None.
+    to: Any
+    #: Those of the newer ones, none of which is good.
+    past: list[Any]
 
-    to: int | None
-    #: The newer ones, none of which is good.
-    past: list[int]
 
-
-def fall_back(paths: Sequence[str | None], is_good: Callable[[str], bool]) -> FallBack:
+def fall_back(paths: Mapping[Any, str | None], is_good: Callable[[str], bool]) -> FallBack:
     """Finds the newest good checkpoint. A check may read every byte, so no older one gets one."""
-    past: list[int] = []
-    for position in sorted(range(len(paths)), key=lambda at: -checkpoint_index(paths[at])):
-        if (path := paths[position]) and is_good(path):
-            return FallBack(position, past)
-        past.append(position)
+    past: list[Any] = []
+    for key, path in sorted(paths.items(), key=lambda pair: -checkpoint_index(pair[1])):
+        if path and is_good(path):
+            return FallBack(key, past)
+        past.append(key)
     return FallBack(None, past)
 
 

@@ -96,10 +96,8 @@ class Tracked:
 
     def fall_back(self, is_good: Callable[[str], bool], or_to_start: bool = False) -> str | None:
         """Goes back to its newest good checkpoint, and names it. The newer ones leave its list."""
-        kept = list(self.kept.items())
-        answer = plan.fall_back([entry.path for _, entry in kept], is_good)
-        bad = {kept[position][0] for position in answer.past}
-        newest, good = (None, Kept("", None, START)) if answer.to is None else kept[answer.to]
+        newest, bad = plan.fall_back({key: each.path for key, each in self.kept.items()}, is_good)
+        good = self.kept.get(newest, Kept("", None, START))
         if newest or or_to_start:
             manager, progress = self.manager, self.progress
             manager._checkpoint_results = [r for r in manager._checkpoint_results if r not in bad]
