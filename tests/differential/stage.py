@@ -13,6 +13,7 @@ import tune_durable
 from tests.differential.content import EDITS, error_at, step_of
 from tests.differential.grammar import Script
 from tests.support.drivers import wait_until
+from tune_durable.storage.local_files import write_file
 
 VARIABLE = "DIFFERENTIAL_STAGE"
 PLAIN, OURS, KILLED = SIDES = "plain", "ours", "killed"
@@ -44,9 +45,7 @@ class Stage:
         return self.folder / ("moved" if self.was_killed and self.script.moved else "storage")
 
     def note(self, name, value):
-        draft = self.folder / f"{name}.{os.getpid()}"  # Another process may be reading it.
-        draft.write_text(json.dumps(value))
-        draft.replace(self.folder / name)
+        write_file(self.folder / name, json.dumps(value).encode())  # Others may be reading it.
 
     def noted(self, name, default=None):
         file = self.folder / name
