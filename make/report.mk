@@ -17,6 +17,6 @@ bench-report: $(PLAYWRIGHT)/.ready
 $(BIOME):
 	npm install --silent --prefix .tools/biome @biomejs/biome@2.6
 
-$(PLAYWRIGHT)/.ready: | env
+$(PLAYWRIGHT)/.ready: make/report.mk | env
 	$(INSTALL_INTO) $(VENV) --target $(@D) playwright coloraide
 	touch $@
