@@ -44,6 +44,14 @@ class StoreConformance:
         store.put("a/b/file", b"second")
         assert store.get("a/b/file") == b"second"
 
+    def test_line_ends_at_the_edges_of_a_file_come_back_however_it_was_stored(self, store):
+        for number, data in enumerate([b"\r", b"\r\xff\r", b"\n\xff\n", b"\r\n\xff\r\n"]):
+            store.put(f"put{number}", data)
+            assert store.create(f"created{number}", data)
+            store.write(f"written{number}", lambda data=data: [data])
+            found = [store.get(f"{way}{number}") for way in ("put", "created", "written")]
+            assert found == [data] * 3
+
     def test_a_missing_file_raises_file_not_found(self, store, tmp_path):
         store.put("a/present", b"x")
         for path in "a/absent", "absent/absent":

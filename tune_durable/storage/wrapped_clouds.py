@@ -37,8 +37,7 @@ class _CloudStore(FsspecStore):
         return bytes(self._wrapped.cat_file(self._locate(path)))
 
     def put(self, path: str, data: bytes) -> None:
-        with _into_the_bucket():
-            self._wrapped.pipe_file(self._locate(path), data)
+        self._send(path, data)
 
     def create(self, path: str, data: bytes) -> bool:
         # It looks first, since older clients ignore the mode.
@@ -46,8 +45,7 @@ class _CloudStore(FsspecStore):
             self.get(path)
             return False
         try:
-            with _into_the_bucket():
-                self._wrapped.pipe_file(self._locate(path), data, mode="create")
+            self._send(path, data, mode="create")
         except FileExistsError:
             return False
         return True
@@ -65,6 +63,10 @@ class _CloudStore(FsspecStore):
     def _wrapped(self) -> Any:
         return _private_instance(fsspec_inside(self._given))
 
+    def _send(self, path: str, data: bytes, **options: Any) -> None:
+        with _into_the_bucket():
+            self._wrapped.pipe_file(self._locate(path), data, **options)
+
     def _range(self, path: str, start: int, size: int) -> bytes:
         if size <= 0:
             return b""
@@ -79,6 +81,13 @@ class GcsfsStore(_CloudStore):
 
     def reconnect(self) -> None:
         _private_instance.cache_clear()
+
+    def _send(self, path: str, data: bytes, **options: Any) -> None:
+        # In a single request gcsfs puts a bare LF after the data, and a last CR is then read as
+        # part of the MIME boundary. Data that fills a chunk goes as it is, in a second request.
+        if data.endswith(b"\r"):
+            options["chunksize"] = len(data)
+        super()._send(path, data, **options)
 
     def _remove_empty_folder(self, location: str) -> None:
         self._wrapped.rm_file(f"{location}/")
