@@ -3,12 +3,15 @@
 from pathlib import Path
 
 import pytest
+from ray.train._internal.session import _TrainingResult
 
 from tests.support import checks, driven
+from tests.support.searches import api
 from tests.support.stored import command
 from tune_durable import DurableSyncConfig, prune
 from tune_durable.storage.local import LocalStore
 from tune_durable.transfer.upload_marks import UploadMark, list_marks
+from tune_durable.tune.worker import reports
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +53,39 @@ def test_an_upload_goes_only_if_it_is_marked_given_up_and_done_again(tmp_path, h
     assert sorted(list_marks(LocalStore(place))) == marks[1:]
     assert command("verify", place).code == 0
     assert prune(place, 2, **goal).bytes == 0
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+@pytest.mark.parametrize(
+    ("asked", "answers", "left"),
+    [(2, [1], [0, 1]), (2, [2], [0, 2]), (2, [2, 1], [0, 1, 2]), (1, [2], [0, 1, 2])],
+    ids=["second dropped", "first dropped", "both out of order", "first not asked for"],
+)
+def test_of_two_saves_the_one_that_a_pause_drops_goes_whichever_answers_first(
+    tmp_path, monkeypatch, in_background, asked, answers, left
+):
+    run, place = driven.Driven(tmp_path, DurableSyncConfig()), tmp_path / "exp"
+    controller, trial = run.controller, run.start_trial()
+    monkeypatch.setattr(reports, "collect", lambda _: reports.Report({"model": 4}, None, {}))
+    advance(run, trial, 1)
+    controller._process_trial_result(trial, {"loss": 2, "training_iteration": 2})
+    controller._queued_trial_decisions.clear()
+    controller._capture.book[trial].progress.saves_in_flight = asked
+    paths = {number: f"{trial.relative_logdir}/checkpoint_{number:06d}" for number in (1, 2)}
+    for path in paths.values():
+        checks.write_files({f"{path}/model": b"kept", UploadMark(path, 2).path: b""}, place)
+
+    for number in answers:
+        saved = api.Checkpoint((place / paths[number]).as_posix(), trial.storage.storage_filesystem)
+        if in_background:
+            setattr(saved, reports.MESSAGE, reports.Ticket("key", {"model": 4}, 0))
+        controller._on_saving_result(trial, _TrainingResult(saved, dict(trial.last_result)))
+    controller._schedule_trial_stop(trial)
+    controller._set_trial_status(trial, "RUNNING")
+    advance(run, trial, 3)
+    controller.cleanup()
+    prune(place, 1, metric="loss", mode="min", confirm=True)
+
+    stored = sorted(int(each.name[-6:]) for each in place.glob("*/checkpoint_*"))
+    assert stored[:-1] == left
+    assert command("verify", place).code == 0

@@ -175,8 +175,6 @@ class Background(Saves):
 
     def _register_upload(self, tracked: Tracked, upload: Upload, report: Any) -> None:
         trial, progress, saved = tracked.trial, tracked.progress, upload.saved
-        number = checkpoint_index(self._path_of(saved))
-        progress.given_up = [each for each in progress.given_up if each != number]
         self._capture.book.note_restart_point(tracked)
         given = tracked.latest, progress.mark, progress.statistics
         self._register(tracked, saved, report, upload.place, lambda t, s: t.on_checkpoint(s))

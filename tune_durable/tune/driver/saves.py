@@ -50,6 +50,7 @@ class Saves(Steps):
     def _note_answer(self, tracked: Tracked, saved: Any) -> tuple[Mark, Statistics]:
         """Returns where the trial's logs and statistics stood at the step that was saved."""
         progress = tracked.progress
+        tracked.give_up_overtaken(checkpoint_index(self._capture.binding.path_of(saved)))
         if progress.saves_in_flight <= 1 + len(tracked.uploads) and tracked.trial.is_saving:
             progress.step_in_flight = False
         if progress.iteration_offset and TRAINING_ITERATION in saved.metrics:
@@ -79,6 +80,7 @@ class Saves(Steps):
         tracked.progress.mark, tracked.progress.statistics = place
         if not (path := capture.binding.path_of(latest)):
             return
+        tracked.take_back(checkpoint_index(path))
         # Tune counts registrations, and PBT can have one checkpoint registered twice.
         if checkpoint_index(path) >= 0:
             trial.storage.current_checkpoint_index = max(counted, checkpoint_index(path))

@@ -94,6 +94,16 @@ class Tracked:
         self.progress.given_up += [*passed, *range(first, first + count)]
         self.trial.storage.current_checkpoint_index += count
 
+    def give_up_overtaken(self, answered: int) -> None:
+        """Tune takes ready answers in any order, and a pause after one drops the others."""
+        unanswered = self.progress.saves_in_flight - len(self.uploads) - 1
+        first = max(self.trial.storage.current_checkpoint_index + 1, answered - unanswered)
+        self.progress.given_up += range(first, answered)
+
+    def take_back(self, number: int) -> None:
+        """The driver has heard of this checkpoint after all."""
+        self.progress.given_up = [each for each in self.progress.given_up if each != number]
+
     def fall_back(self, is_good: Callable[[str], bool], or_to_start: bool = False) -> str | None:
         """Goes back to its newest good checkpoint, and names it. The newer ones leave its list."""
         newest, bad = plan.fall_back({key: each.path for key, each in self.kept.items()}, is_good)
