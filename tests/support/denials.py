@@ -34,7 +34,8 @@ def denying(monkeypatch, root, chance=0.3, seed=0):
     def unreliable(name, real):
         def call(path, *arguments, **options):
             is_inside = options.get("dir_fd") is not None or str(root) in str(path)
-            if is_inside and rng.random() < chance:
+            # Threads draw in any order, so chance alone could spare a rare kind of operation.
+            if is_inside and (not denials[name] or rng.random() < chance):
                 denials[name] += 1
                 raise PermissionError(errno.EACCES, "Access is denied", str(path))
             return real(path, *arguments, **options)
