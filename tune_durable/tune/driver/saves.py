@@ -51,7 +51,7 @@ class Saves(Steps):
         """Returns where the trial's logs and statistics stood at the step that was saved."""
         progress = tracked.progress
         tracked.give_up_overtaken(checkpoint_index(self._capture.binding.path_of(saved)))
-        if progress.saves_in_flight <= 1 + len(tracked.uploads) and tracked.trial.is_saving:
+        if tracked.unanswered_saves <= 1 and tracked.trial.is_saving:
             progress.step_in_flight = False
         if progress.iteration_offset and TRAINING_ITERATION in saved.metrics:
             saved.metrics[TRAINING_ITERATION] += progress.iteration_offset
@@ -127,7 +127,7 @@ class Saves(Steps):
     def _schedule_trial_stop(self, trial: Any, exception: Exception | None = None) -> None:
         tracked = self._capture.book[trial]
         progress, uploading = tracked.progress, len(tracked.uploads)
-        unseen = progress.saves_in_flight - uploading + progress.step_in_flight
+        unseen = tracked.unanswered_saves + progress.step_in_flight
         if unseen and trial.status == Trial.RUNNING:
             tracked.give_up_numbers(count=max(unseen, UPLOADS_IN_FLIGHT) if exception else unseen)
         progress.saves_in_flight, progress.step_in_flight = uploading, False

@@ -61,6 +61,11 @@ class Tracked:
         return self.manager._latest_checkpoint_result
 
     @property
+    def unanswered_saves(self) -> int:
+        """One that was answered with a ticket stays in flight until its upload has ended."""
+        return self.progress.saves_in_flight - len(self.uploads)
+
+    @property
     def standing(self) -> Standing:
         if self.trial.status == Trial.TERMINATED:
             return Standing(self.trial.last_result.get(TRAINING_ITERATION, 0), math.inf)
@@ -96,8 +101,8 @@ class Tracked:
 
     def give_up_overtaken(self, answered: int) -> None:
         """Tune takes ready answers in any order, and a pause after one drops the others."""
-        unanswered = self.progress.saves_in_flight - len(self.uploads) - 1
-        first = max(self.trial.storage.current_checkpoint_index + 1, answered - unanswered)
+        others = self.unanswered_saves - 1
+        first = max(self.trial.storage.current_checkpoint_index + 1, answered - others)
         self.progress.given_up += range(first, answered)
 
     def take_back(self, number: int) -> None:
