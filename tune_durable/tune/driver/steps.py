@@ -105,7 +105,7 @@ class Steps(Trackers):
             progress.starting, progress.pending = False, None
             decision = super()._process_trial_result(trial, result)
             progress.added_keys += self._callbacks.added_keys.difference(progress.added_keys)
-        if is_step and progress.saves_in_flight > len(tracked.uploads):
+        if is_step and tracked.unanswered_saves > 0:
             mark = self._capture.book.mark(tracked)
             progress.recent.append((result.get(TRAINING_ITERATION), mark, tracked.statistics()))
         self._mark_trial_to_checkpoint(trial)
