@@ -1,18 +1,24 @@
+import contextlib
 import functools
 import logging
 
 import pytest
-import ray
 
 import tune_durable
 from tests.support.drivers import Driver, kill_family
-from tests.support.warm_cluster import warm_cluster
+from tests.support.shared_cluster import SharedCluster
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    with warm_cluster(cpus=2) as (_, environment, _):
-        yield environment["RAY_ADDRESS"]
+def shared_cluster():
+    with contextlib.closing(SharedCluster()) as shared:
+        yield shared
+
+
+@pytest.fixture
+def cluster(shared_cluster, request):
+    shared_cluster.hand_to(request.node.nodeid)
+    return shared_cluster.address
 
 
 @pytest.fixture
@@ -35,15 +41,8 @@ def drive(cluster, start):
     return functools.partial(start, cluster)
 
 
-@pytest.fixture(scope="session")
-def _connection(cluster):
-    ray.init(address=cluster)
-    yield
-    ray.shutdown()
-
-
 @pytest.fixture
-def here(_connection):
+def here(cluster):
     """For experiments that run in the test's own process."""
     yield
     tune_durable.uninstall()

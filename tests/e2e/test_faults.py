@@ -175,7 +175,8 @@ def test_a_full_disk_is_named_and_the_last_commit_resumes(here, tmp_path, monkey
 
 
 @pytest.fixture(scope="module")
-def _interrupted(_connection, tmp_path_factory):
+def _interrupted(shared_cluster, tmp_path_factory):
+    shared_cluster.hand_to("the interrupted search")
     folder = tmp_path_factory.mktemp("interrupted")
     searches.run_until(9, {**SPEC, "keep": None}, folder, DurableSyncConfig(commit_period=0.1))
     return folder / "exp"
