@@ -14,6 +14,9 @@ CPUS = 2
 class SharedCluster:
     """This process is connected to it. A search that needs a CPU which an earlier test still
     holds would wait for ever, and so fail a test that has no fault.
+
+    Tidy tests are not enough: Ray can lose the CPUs of a placement group that is removed while it
+    is being placed, and then no group is left to remove.
     """
 
     def __init__(self):
