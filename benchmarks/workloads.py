@@ -4,7 +4,7 @@ import base64
 import json
 import os
 import random
-import resource
+import re
 import sys
 import tempfile
 import threading
@@ -146,6 +146,11 @@ class LoopStart(tune.Callback):
         LoopStart.at = LoopStart.at or time.time()
 
 
+def peak_mib():
+    """`getrusage` would count the peak of the process that started this one."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def fit(job, filesystem):
     ray.init(address=job["address"], log_to_driver=False)
     config = None
@@ -166,7 +171,7 @@ def fit(job, filesystem):
     measured = {
         "seconds": time.perf_counter() - started,
         "cpu_seconds": time.process_time() - cpu_before,
-        "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "peak_mib": peak_mib(),
     }
     assert not results.errors
     check_complete(job, [result.metrics_dataframe for result in results])

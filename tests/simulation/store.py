@@ -96,7 +96,11 @@ class Connection(Store):
         )
 
     def delete_folder(self, folder):
-        self.delete([entry.path for entry in self.list(folder)])
+        self.plan_folder_delete(folder)()
+
+    def plan_folder_delete(self, folder):
+        paths = [entry.path for entry in self.list(folder)]
+        return lambda: self.delete(paths)
 
     def make_folder(self, folder):
         raise NotImplementedError

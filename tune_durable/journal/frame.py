@@ -64,12 +64,12 @@ def compress(data: bytes, base: bytes | None = None) -> bytes:
         return zstandard.ZstdCompressor(level=3).compress(data)
     # The window and the match tables must reach back over all of the base.
     reach = min(max((len(base or b"") + len(data)).bit_length(), 10), 27)
-    level, options = 3, {"window_log": reach}
+    # With so many bytes, or a base that takes long to index, speed counts for more than size.
+    level = 1 if len(base or data) >= LARGE_BYTES else 3
+    options = {"window_log": reach}
     if not base:  # A large result lies in several records and logs, far from each other.
-        options["enable_ldm"] = True
+        options |= {"enable_ldm": True, "ldm_min_match": 256, "ldm_hash_rate_log": 10}
     else:
-        if len(base) >= LARGE_BYTES:  # Filling the tables is then most of the work.
-            level = 1
         tables = min(max(reach - (2 if level == 3 else 4), 10), 24)
         # Without a checksum of its own, a patch would unpack against any other base too.
         options |= {"hash_log": tables, "chain_log": tables, "write_checksum": True}

@@ -185,12 +185,20 @@ class JournalWriter:
             due = [folder for folder, since in self._garbage_since.items() if since <= newest]
         if not due:
             return 0
-        self._lease.check()
-        spared = prepare(due)
+
+        def plan(folder: str) -> Callable[[], None]:
+            return (store or self.store).plan_folder_delete(check_checkpoint_path(folder))
+
+        # Only the deletion itself must wait for the check.
+        first = due[: self._width]
+        _, plans = self._clock.together(
+            self._lease.check, lambda: parallel_map(plan, first, self._width)
+        )
+        planned, spared = dict(zip(first, plans, strict=True)), prepare(due)
 
         def delete(folder: str) -> None:
             if folder not in spared:
-                (store or self.store).delete_folder(check_checkpoint_path(folder))
+                (planned.get(folder) or plan(folder))()
             with self._state:
                 self._garbage_since.pop(folder, None)
                 self._collected.append(folder)

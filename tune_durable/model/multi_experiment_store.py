@@ -107,6 +107,9 @@ class MultiExperimentStore(Store):
     def delete_folder(self, folder: str) -> None:
         self._holder_of_folder(folder).delete_folder(folder)
 
+    def plan_folder_delete(self, folder: str) -> Callable[[], None]:
+        return self._holder_of_folder(folder).plan_folder_delete(folder)
+
     def list(self, folder: str = "", recursive: bool = False) -> Sequence[Entry]:
         if folder:
             return self._holder_of_folder(folder).list(folder, recursive)

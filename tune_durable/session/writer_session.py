@@ -283,7 +283,9 @@ class CommitPipeline:
             self._early_check.append((time.monotonic(), in_background("check", check)))
         if (batch := self._rounds.commit_next()) is None:
             return
-        self._janitor.wake()
+        # At the end the next commit follows at once, and its round would queue behind this one.
+        if not (self._is_ending and self.writer.garbage_awaits_commit):
+            self._janitor.wake()
         is_urgent = self._is_ending or batch.ended_folders or batch.rendered or batch.bulky
         if is_urgent or records.RUN in batch.change.records:
             self._publisher.wake()

@@ -67,6 +67,10 @@ class Store(ABC):
     def make_folder(self, folder: str) -> None:
         """Only an empty folder needs this."""
 
+    def plan_folder_delete(self, folder: str) -> Callable[[], None]:
+        """The call that deletes a folder. Where that takes a listing first, it is made now."""
+        return lambda: self.delete_folder(folder)
+
     def label_of(self, path: str) -> str:
         """Where a file or a folder really lies, as shown to people."""
         return join(self.label, path)

@@ -105,6 +105,12 @@ class RetryingStore(Store):
     def delete_folder(self, folder: str) -> None:
         self._try("delete", folder, lambda: self.inner.delete_folder(folder))
 
+    def plan_folder_delete(self, folder: str) -> Callable[[], None]:
+        if not self.parts:  # Such a store lists nothing, and the metrics count no request.
+            return super().plan_folder_delete(folder)
+        delete = self._try("list", folder, lambda: self.inner.plan_folder_delete(folder))
+        return lambda: self._try("delete", folder, delete)
+
     def make_folder(self, folder: str) -> None:
         self._try("create", folder, lambda: self.inner.make_folder(folder))
 

@@ -16,12 +16,12 @@ from tune_durable.journal.lease import LONGEST_TIMEOUT
 from tune_durable.replication.local_checkpoints import LocalCheckpoints
 from tune_durable.replication.mirror import Mirror
 from tune_durable.tune import compat
-from tune_durable.tune.rules.edits import ON_CHANGE
 from tune_durable.tune.rules.fork import Fork
 
 logger = logging.getLogger(__name__)
 
 _RAY_FIELDS = ("sync_period", "sync_timeout", "sync_artifacts", "sync_artifacts_on_checkpoint")
+_ON_CHANGE = ("refuse", "continue", "extend", "new_run")
 _RETIRED = {
     "upload_dir": "Use RunConfig(storage_path=...).",
     "syncer": "Use mirrors=[Mirror(target, sync=...)].",
@@ -101,7 +101,7 @@ class Config(compat.SyncConfig):
         if stall_timeout is not None:
             stall_timeout = options.seconds("stall_timeout", stall_timeout, 0.001)
         self.stall_timeout = stall_timeout
-        self.on_change = options.choice("on_change", on_change, ON_CHANGE)
+        self.on_change = options.choice("on_change", on_change, _ON_CHANGE)
         #: On a config that was loaded with an experiment: the mirrors that could not be stored.
         self._lost_mirrors: list[str] | None = None
         self._made()

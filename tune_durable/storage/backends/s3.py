@@ -149,9 +149,13 @@ class S3Store(Store):
     def delete(self, paths: Sequence[str]) -> None:
         self._delete_keys([self._bucket.key(path) for path in paths])
 
-    @_or_native
     def delete_folder(self, folder: str) -> None:
-        self._delete_keys([item["Key"] for item in self._objects(check_path(folder), True)])
+        self.plan_folder_delete(folder)()
+
+    @_or_native
+    def plan_folder_delete(self, folder: str) -> Callable[[], None]:
+        keys = [item["Key"] for item in self._objects(check_path(folder), True)]
+        return lambda: self._delete_keys(keys)
 
     @_or_native
     def make_folder(self, folder: str) -> None:

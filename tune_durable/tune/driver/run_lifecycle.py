@@ -311,7 +311,7 @@ class Sealed:
             found = Found(
                 capture.pickle_context.storage.location, store, threads.writer.state.copy()
             )
-            read_results_ahead(self.hold.lease.driver, found)
+            read_results_ahead(self.hold.lease.driver, found, capture.staging.root)
         # Only now is it finished: the word promises that Tune's usual files are exact.
         record = records.dump(vars(replace(run.record, finished=self.is_finished)))
         change = Change({records.RUN: record, records.FIGURES: run.schedule.figures()})

@@ -1,5 +1,6 @@
 """Lets `ExperimentAnalysis` read a journal: a few requests in all, not several for each trial."""
 
+import io
 import json
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,8 @@ from tune_durable.tune.resume import journal_lookup
 from tune_durable.tune.state import loading
 from tune_durable.tune.state.trials import load_trials
 from tune_durable.tune.worker.context import DurableStorage, pickle_context_at
+
+_PARSED_AT_ONCE = 1 << 20
 
 
 def initialize(
@@ -63,8 +66,8 @@ def initialize(
     def read_rows() -> dict[str, Any]:
         frames = {}
         for trial, rows in zip(trials, parallel_map(rows_under_train, trials), strict=True):
-            if (log := logs.get(f"{trial.relative_logdir}/{layout.RESULT_FILE}")) is not None:
-                frames[trial.trial_id] = _frame(rows or _rows(log))
+            if (path := f"{trial.relative_logdir}/{layout.RESULT_FILE}") in logs:
+                frames[trial.trial_id] = _frame(rows or _rows(logs.pop(path)))
             elif (
                 trial.run_metadata.last_result
                 and f"{trial.relative_logdir}/{layout.PROGRESS_FILE}" in state.file_sizes
@@ -92,7 +95,11 @@ def _read(place: Any, filesystem: Any) -> tuple[journal_lookup.Found, dict[str, 
 
 
 def _rows(log: bytes) -> list[dict[str, Any]]:
-    return list(json.loads(b"[%b]" % b",".join(log.splitlines())))
+    """Many rows at a time, which is faster than each alone, and copies less than all at once."""
+    file, rows = io.BytesIO(log), []
+    while lines := file.readlines(_PARSED_AT_ONCE):
+        rows += json.loads(b"[%b]" % b",".join(lines))
+    return rows
 
 
 def _frame(rows: list[dict[str, Any]]) -> Any:

@@ -1,4 +1,4 @@
-"""Every change that we make to Ray, in one list.
+"""Every change that we make to Ray: those of a driver are listed here, a worker's in `worker`.
 
 Each hook asks first whether its experiment has opted in, and otherwise calls Ray's own code with
 the same arguments. Building a `DurableSyncConfig` arms them; `uninstall` removes them.
@@ -6,10 +6,7 @@ the same arguments. Building a `DurableSyncConfig` arms them; `uninstall` remove
 
 import copy
 import functools
-import inspect
-import logging
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, SupportsIndex
 
@@ -23,90 +20,56 @@ from tune_durable.launcher import naming, notes
 from tune_durable.tune import compat, config, head, pickling
 from tune_durable.tune.controller import DurableController
 from tune_durable.tune.driver import manager
-from tune_durable.tune.hooks import analysis, calls, tuner
+from tune_durable.tune.hooks import analysis, calls, patching, tuner, worker
+from tune_durable.tune.hooks.patching import Hooks, around
 from tune_durable.tune.resume import multi_experiment, placement
 from tune_durable.tune.resume.launch import Launch
 from tune_durable.tune.worker import context
 
-Replace = Callable[[Any], Any]
-_ABSENT = object()
-_lock = threading.RLock()
-_originals: list[tuple[Any, str, Any]] = []
 
-
-def _around(hook: Callable[..., Any]) -> Replace:
-    """Replaces a function by one that calls `hook(original, ...)`."""
-
-    def replace(original: Any) -> Any:
-        is_wrapped = isinstance(original, classmethod | staticmethod)
-        function = original.__func__ if is_wrapped else original
-
-        @functools.wraps(function)
-        def hooked(*arguments: Any, **keywords: Any) -> Any:
-            return hook(function, *arguments, **keywords)
-
-        return type(original)(hooked) if is_wrapped else hooked
-
-    return replace
-
-
-def _hooks() -> Iterator[tuple[Any, str, Replace]]:
+def _hooks() -> Hooks:
     # The controller brings the state manager, and the storage context the syncer.
     if compat.HAS_PLUGIN_POINT:
         plugin = SimpleNamespace(controller_class=_controller_class_for, storage=_storage_for)
         yield compat.TuneController, "plugin", lambda _: plugin
     else:
-        yield compat.TuneController, "__init__", _around(_initialize_controller)
-        yield Experiment, "__init__", _around(_initialize_experiment)
-    yield compat.StorageContext, "get_experiment_dir_name", _around(tuner.generate_name)
+        yield compat.TuneController, "__init__", around(_initialize_controller)
+        yield Experiment, "__init__", around(_initialize_experiment)
+    yield compat.StorageContext, "get_experiment_dir_name", around(tuner.generate_name)
     # Tuner: `tuner.pkl` is written under the lease, and a restore reads the journal.
     yield compat.tuner_internal_module, "StorageContext", tuner.StorageForTuner
-    yield compat.tuner_internal_module, "run", _around(tuner.run_for_tuner)
-    yield compat.TunerInternal, "_restore_from_path_or_uri", _around(_restore_tuner)
-    yield Tuner, "can_restore", _around(tuner.can_restore)
-    yield ExperimentAnalysis, "__init__", _around(analysis.initialize)
-    # Capture: changes are noticed, deletes deferred, and credentials kept out of pickles.
-    yield Trial, "invalidate_json_state", _around(calls.note_change)
+    yield compat.tuner_internal_module, "run", around(tuner.run_for_tuner)
+    yield compat.TunerInternal, "_restore_from_path_or_uri", around(_restore_tuner)
+    yield Tuner, "can_restore", around(tuner.can_restore)
+    yield ExperimentAnalysis, "__init__", around(analysis.initialize)
+    # Capture: changes are noticed, and deletes deferred.
+    yield Trial, "invalidate_json_state", around(calls.note_change)
     yield (
         compat.checkpoint_manager_module,
         "_delete_fs_path",
-        _around(calls.delete_or_release),
+        around(calls.delete_or_release),
     )
-    yield compat.StorageContext, "__reduce_ex__", _around(calls.reduce_storage)
     yield compat.actor_manager_module, "random", calls.Shuffler
     # Logs only ever grow, and are never fetched from storage.
-    yield LoggerCallback, "_restore_from_remote", _around(calls.restore_from_remote)
-    yield CSVLoggerCallback, "_setup_trial", _around(calls.set_up_csv)
-    yield JsonLoggerCallback, "update_config", _around(calls.write_params)
-    yield TBXLoggerCallback, "log_trial_start", _around(calls.start_tensorboard)
+    yield LoggerCallback, "_restore_from_remote", around(calls.restore_from_remote)
+    yield CSVLoggerCallback, "_setup_trial", around(calls.set_up_csv)
+    yield JsonLoggerCallback, "update_config", around(calls.write_params)
+    yield TBXLoggerCallback, "log_trial_start", around(calls.start_tensorboard)
     # Ray's own local writes outlast a passing PermissionError.
-    yield Trial, "init_local_path", _around(calls.retry_denied)
-    yield JsonLoggerCallback, "log_trial_start", _around(calls.retry_denied)
+    yield Trial, "init_local_path", around(calls.retry_denied)
+    yield JsonLoggerCallback, "log_trial_start", around(calls.retry_denied)
     yield compat.trial_module, "open", lambda _: calls.open_file
     yield compat.pbt_module, "open", lambda _: calls.open_file
-    # Workers check what they restore, and wait for absent storage and for their own uploads.
-    for name in "as_directory", "get_metadata", "set_metadata":
-        yield compat.Checkpoint, name, _around(calls.once_stored)
-    yield compat.checkpoint_module, "_download_from_fs_path", _around(calls.download_checkpoint)
-    yield compat.trainable_module, "_exists_at_fs_path", _around(calls.checkpoint_exists)
-    # A trial finds its files on a reused actor too.
-    yield compat.TrainSession, "reset", _around(calls.keep_trial_dir)
     # Our threads let go of Ray before the script does.
-    yield ray, "shutdown", _around(head.before_ray_shutdown)
+    yield ray, "shutdown", around(head.before_ray_shutdown)
     # Ray Client: the installed config travels to the remote driver.
-    yield compat.tune_module, "_force_on_current_node", _around(_carry_installed_config)
-    yield compat.tuner_module, "_force_on_current_node", _around(_carry_installed_config)
-    # Our messages appear with Tune's, at its level.
-    yield logging.getLogger("tune_durable"), "parent", lambda _: logging.getLogger("ray.tune")
+    yield compat.tune_module, "_force_on_current_node", around(_carry_installed_config)
+    yield compat.tuner_module, "_force_on_current_node", around(_carry_installed_config)
 
 
 def arm() -> None:
-    with _lock:
-        if _originals:
-            return
-        for owner, name, replace in _hooks():
-            _originals.append((owner, name, vars(owner).get(name, _ABSENT)))
-            setattr(owner, name, replace(inspect.getattr_static(owner, name, None)))
+    patching.apply(worker.hooks)
+    patching.apply(_hooks)
 
 
 class DurableSyncConfig(config.Config):
@@ -143,13 +106,6 @@ class DurableSyncConfig(config.Config):
         return pickling.reduce_for_storage(self) or (DurableSyncConfig, (), vars(self))
 
 
-def receive(plain_class: Any, state: dict[str, Any], driver: tuple[int, str] | None) -> Any:
-    """What a storage context unpickles to in another process."""
-    if driver:
-        arm()
-    return context.rebuild(plain_class, state, driver)
-
-
 def install(sync_config: DurableSyncConfig | None = None, *, name: str | None = None) -> None:
     """Makes every Tune experiment in this process durable. Calling it again is harmless.
 
@@ -162,7 +118,7 @@ def install(sync_config: DurableSyncConfig | None = None, *, name: str | None = 
         raise OptionError(
             f"install() takes a DurableSyncConfig, not a {type(sync_config).__name__}."
         )
-    with _lock:
+    with patching.lock:
         if name is not None:
             placement.name_job(naming.checked("name", name))
         arm()
@@ -172,19 +128,14 @@ def install(sync_config: DurableSyncConfig | None = None, *, name: str | None = 
 
 def uninstall() -> None:
     """Undoes `install`, and leaves Ray exactly as it was."""
-    with _lock:
+    with patching.lock:
         if manager.any_running():
             raise OptionError(
                 "A durable experiment is running. Call uninstall() after it has ended."
             )
         config.installation.active, config.installation.config = False, None
         config.installation.overrides, placement.current = {}, None
-        while _originals:
-            owner, name, original = _originals.pop()
-            if original is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
+        patching.undo_all()
 
 
 @notes.of_errors()

@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tune_durable.errors import OptionError, ResumeError, StorageError
@@ -14,6 +15,7 @@ from tune_durable.journal.names import ROOT, Driver
 from tune_durable.journal.reader import read_files
 from tune_durable.launcher import notes
 from tune_durable.model import layout
+from tune_durable.storage import local_files
 from tune_durable.storage.base import Entry, Store
 from tune_durable.storage.location import Location, locate
 from tune_durable.storage.retry import RetryingStore
@@ -45,15 +47,21 @@ def already_found(found: Found) -> Iterator[None]:
         _found.reset(token)
 
 
-def read_results(found: Found) -> dict[str, bytes]:
-    """Each trial's `result.json`, by its path."""
-    return read_files(found.store, found.state, lambda p: p.endswith(f"/{layout.RESULT_FILE}"))
+def read_results(found: Found, staging: Path | None = None) -> dict[str, bytes]:
+    """Each trial's `result.json`, by its path. All that `staging` holds must be committed."""
+    sizes, staged = found.state.file_sizes, {}
+    paths = {path for path in sizes if path.endswith(f"/{layout.RESULT_FILE}")}
+    for path in paths:
+        with suppress(FileNotFoundError):  # Only the trials that ended last are still there.
+            if staging and len(log := local_files.read_scratch_file(staging / path)) == sizes[path]:
+                staged[path] = log
+    return staged | read_files(found.store, found.state, (paths - staged.keys()).__contains__)
 
 
-def read_results_ahead(driver: Driver, found: Found) -> None:
+def read_results_ahead(driver: Driver, found: Found, staging: Path) -> None:
     """For the analysis that Tune returns when a search has finished."""
     _read_ahead.clear()
-    _read_ahead[driver] = in_background("results", lambda: (found, read_results(found)))
+    _read_ahead[driver] = in_background("results", lambda: (found, read_results(found, staging)))
 
 
 def results_read_ahead(driver: Driver) -> tuple[Found, dict[str, bytes]] | None:

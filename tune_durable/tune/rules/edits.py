@@ -17,7 +17,6 @@ from tune_durable.tune.rules.paths import Places, is_path, moved
 from tune_durable.tune.rules.script import Part, Script
 from tune_durable.tune.rules.space import SEARCHED, KeyPath, Space, differs, name_of, shown
 
-ON_CHANGE = ("refuse", "continue", "extend", "new_run")
 #: An edit of one of these may give a finished search more to do.
 _MORE_WORK = {s.STOP, s.STOPPER, s.TIME_BUDGET, s.SAMPLES, s.POINTS}
 _DEFAULTS = {

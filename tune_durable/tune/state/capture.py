@@ -107,7 +107,7 @@ class Capture:
         with compat.datasets_by_lineage():
             # The first entry sets up Ray's serializers, as Tune's first remote call would.
             started, cpu_started = time.monotonic(), time.thread_time()
-            self._take_trials(batch, loop, everywhere=last)
+            recurring = self._take_trials(batch, loop, everywhere=last)
             # Waiting for the GIL or a core is no reason to commit less often.
             trials_cost = time.thread_time() - cpu_started
             parts_started = time.monotonic()
@@ -130,7 +130,7 @@ class Capture:
                 self._stored_extent = extent
             held = () if finished else self.parts.scheduler_checkpoints
             batch.change.records.update(self.references.changes(held))
-            self._costs.append(trials_cost + time.monotonic() - parts_started)
+            self._costs.append(recurring + time.monotonic() - parts_started)
             self._meter.add(PhaseMetrics(slowest={"the trials": trials_cost}))
             self._meter.add_round(time.monotonic() - started)
             self._state_files.are_outdated |= last or bool(batch.change.records)
@@ -139,11 +139,18 @@ class Capture:
         self._taken, batch.queued_at = Batch(), time.monotonic()
         return batch
 
-    def _take_trials(self, batch: Batch, loop: Loop, everywhere: bool) -> None:
-        registry = self.registry
+    def _take_trials(self, batch: Batch, loop: Loop, everywhere: bool) -> float:
+        """Returns the CPU seconds that fewer captures would save.
+
+        A trial that has ended, and the logs' new bytes, cost the same whenever they are taken. If
+        they counted, each longer period would bring more of them, and so a longer period still.
+        """
+        registry, recurring = self.registry, 0.0
         changed = [registry.tracked[trial_id] for trial_id in registry.dirty]
         for tracked in changed:
+            started = time.thread_time()
             registry.capture(tracked, tracked.awaited_decision(loop.decisions))
+            recurring += 0 if tracked.trial.is_finished() else time.thread_time() - started
         trials = [*loop.running, *(tracked.trial for tracked in changed)]
         batch.merge(self.staging.take(None if everywhere else {t.relative_logdir for t in trials}))
         batch.change.records.update(registry.take_unsent())
@@ -156,6 +163,7 @@ class Capture:
         while len(self._ended) > FINISHED_TRIALS_STAGED:
             batch.staged_no_longer += self.staging.forget_logs(self._ended[0])
             self._ended.popleft()
+        return recurring
 
     def _render(self, batch: Batch, loop: Loop, session: str) -> None:
         started = time.thread_time()

@@ -43,7 +43,7 @@ def arrival_from(drivers_version: str) -> Any:
         if importlib.util.find_spec("tune_durable"):
             version = importlib.import_module("tune_durable").__version__
         if version == drivers_version:
-            hooks = importlib.import_module("tune_durable.tune.hooks.switch")
+            hooks = importlib.import_module("tune_durable.tune.hooks.worker")
             return hooks.receive(plain_class, state, driver)
         problem = (
             f"The worker on {socket.gethostname()} has "
