@@ -54,6 +54,7 @@ def test_a_failed_trial_appends_to_its_files_on_another_machine(here, tmp_path, 
     for name in "log", "../shared log", "artifact":
         assert Path(trial.path, name).read_text() == LONG + "second life\n"
     assert not list(tmp_path.rglob("*.earlier-*"))
+    assert Path(trial.storage._get_session_path()).stat().st_mode & 0o077 == 0
     if first == "durable":
         assert "artifact" not in trial.last_result["staged"]
 

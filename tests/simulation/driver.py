@@ -33,7 +33,7 @@ class Driver:
         #: What has been captured, and the writer has not taken.
         self.due = Change()
 
-    def start(self, task, delay=0.0):
+    def start(self, task, delay=0.0, then_dies=True):
         def guarded():
             try:
                 task()
@@ -45,6 +45,9 @@ class Driver:
                 self.seen["fenced"] += 1
             except StorageError:
                 self.seen["gave up"] += 1
+            else:
+                if not then_dies:
+                    return
             self.process.die()
 
         self.process.start(guarded, delay)
@@ -78,6 +81,11 @@ class Driver:
         self.mishaps.rate = 0
         if self.captures:
             self.round()
+            # As at the end of a search: a second commit, and then the rest side by side.
+            self.commit(Change())
+            self.start(self.writer.collect_garbage, then_dies=False)
+            self.writer.compact_if_due(at_rest=True)
+            self.writer.prune()
 
     def begin(self):
         """It reads first, so that a refusal writes nothing."""

@@ -36,6 +36,7 @@ class Schedule:
         )
         self.compaction = Compaction(
             most_commits=draw.randint(1, 4),
+            most_at_rest=draw.randint(1, 3),
             least_bytes=draw.choice([0, 1 << 20]),
             segment_bytes=draw.choice([8, 30, 1000]),
             segments_merged=draw.randint(2, 3),

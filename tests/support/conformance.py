@@ -116,6 +116,14 @@ class StoreConformance:
         assert sorted(files_in(store)) == ["a.txt", "ab/three"]
         assert files_in(neighbour) == {"a/one": 1}
 
+    def test_a_planned_delete_touches_nothing_until_it_is_called(self, store):
+        for path in "a/one", "a/b/two", "ab/three":
+            store.put(path, b"x")
+        delete = store.plan_folder_delete("a")
+        assert len(files_in(store)) == 3
+        delete()
+        assert [entry.path for entry in store.list()] == ["ab"]
+
     def test_awkward_names_are_stored_as_they_are(self, store):
         paths = [f"{name}/{name}" for name in AWKWARD_NAMES]
         for path in paths:

@@ -16,9 +16,6 @@ STORED = {"key": UploadReport({}, None, {})}
 
 @pytest.fixture
 def uploading(monkeypatch, tmp_path):
-    session = str(tmp_path / "session")
-    monkeypatch.setattr("ray.train._internal.storage._get_ray_train_session_dir", lambda: session)
-    monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")
     run = driven.Driven(tmp_path, DurableSyncConfig(background_uploads=True))
     controller, trial = run.controller, run.start_trial()
     run.report(trial)

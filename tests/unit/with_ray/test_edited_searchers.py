@@ -23,13 +23,6 @@ from tune_durable.tune.state.placeholders import require_resolvable
 grid = tune.grid_search
 
 
-@pytest.fixture(autouse=True)
-def _as_if_on_a_cluster(tmp_path_factory, monkeypatch):
-    session = str(tmp_path_factory.mktemp("session"))
-    monkeypatch.setattr("ray.train._internal.storage._get_ray_train_session_dir", lambda: session)
-    monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")
-
-
 def values(configs, *keys):
     return sorted(
         tuple(each[key] for key in keys) if keys[1:] else each[keys[0]] for each in configs

@@ -35,7 +35,6 @@ def _in_place_of_a_cluster(monkeypatch, tmp_path):
     session = str(tmp_path / "ray/session/artifacts")
     Path(session).mkdir(parents=True)
     monkeypatch.setattr("ray.train._internal.storage._get_ray_train_session_dir", lambda: session)
-    monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")
 
 
 @pytest.fixture

@@ -15,13 +15,6 @@ from tune_durable import DurableSyncConfig, open_experiment
 from tune_durable.model.train_list import SNAPSHOT
 
 
-@pytest.fixture(autouse=True)
-def _in_place_of_a_cluster(monkeypatch, tmp_path_factory):
-    session = str(tmp_path_factory.mktemp("session"))
-    monkeypatch.setattr("ray.train._internal.storage._get_ray_train_session_dir", lambda: session)
-    monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")
-
-
 class Driver:
     def __init__(self, root, **arguments):
         controller = functools.partial(driven.TuneController, **arguments)

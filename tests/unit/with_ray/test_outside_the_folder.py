@@ -16,13 +16,6 @@ from tests.support.successive_drivers import HandFedDriver
 from tune_durable import Fork, LeaseLostError, open_experiment
 
 
-@pytest.fixture(autouse=True)
-def _in_place_of_a_cluster(monkeypatch, tmp_path_factory):
-    session = str(tmp_path_factory.mktemp("session"))
-    monkeypatch.setattr("ray.train._internal.storage._get_ray_train_session_dir", lambda: session)
-    monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")
-
-
 @pytest.fixture(params=["database", "file"])
 def storage(request, tmp_path):
     if request.param == "database":

@@ -15,13 +15,6 @@ from tune_durable.tune.trial_events import DriverLost, SaveRequested
 from tune_durable.tune.worker import reports
 
 
-@pytest.fixture(autouse=True)
-def _in_place_of_a_cluster(monkeypatch, tmp_path_factory):
-    session = str(tmp_path_factory.mktemp("session"))
-    monkeypatch.setattr("ray.train._internal.storage._get_ray_train_session_dir", lambda: session)
-    monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")
-
-
 def advance(run, trial, step):
     run.controller._process_trial_result(trial, {"loss": step, "training_iteration": step})
     number = trial.storage.current_checkpoint_index + 1

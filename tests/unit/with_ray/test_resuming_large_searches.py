@@ -10,16 +10,14 @@ SPACE = {"x": tune.grid_search([0.1, 0.2, 0.3, 0.4, 0.5])}
 
 
 @pytest.fixture
-def listed(monkeypatch, tmp_path_factory):
+def listed(monkeypatch):
     """The folders that are listed with all below them."""
-    session, folders, real = str(tmp_path_factory.mktemp("session")), [], LocalStore.list
+    folders, real = [], LocalStore.list
 
     def noted(store, folder="", recursive=False):
         folders.extend([folder] * recursive)
         return real(store, folder, recursive)
 
-    monkeypatch.setattr("ray.train._internal.storage._get_ray_train_session_dir", lambda: session)
-    monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")
     monkeypatch.setattr("tune_durable.tune.resume.listing.FEWEST_LEFT_OUT", 3)
     monkeypatch.setattr(LocalStore, "list", noted)
     return folders

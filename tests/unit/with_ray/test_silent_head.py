@@ -20,9 +20,7 @@ CALLS = {
 
 @pytest.fixture
 def controller_whose_head(monkeypatch, tmp_path):
-    session, made = str(tmp_path / "session"), []
-    monkeypatch.setattr("ray.train._internal.storage._get_ray_train_session_dir", lambda: session)
-    monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")
+    made = []
     before = signal.signal(signal.SIGTERM, lambda *_: None)
 
     def build(answers):

@@ -19,10 +19,7 @@ class Listener(tune.Callback):
 
 
 @pytest.fixture
-def driven(monkeypatch, tmp_path):
-    session = str(tmp_path / "session")
-    monkeypatch.setattr("ray.train._internal.storage._get_ray_train_session_dir", lambda: session)
-    monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")
+def driven(tmp_path):
     yield (driven := Driven(tmp_path, DurableSyncConfig()))
     driven.manager.abandon()
 

@@ -37,9 +37,6 @@ def _in_place_of_a_cluster(monkeypatch, tmp_path_factory):
         controller._checkpoint_manager.abandon()
         raise Started(controller.experiment_path)
 
-    session = str(tmp_path_factory.mktemp("session"))
-    monkeypatch.setattr("ray.train._internal.storage._get_ray_train_session_dir", lambda: session)
-    monkeypatch.setenv("TUNE_MAX_PENDING_TRIALS_PG", "1")
     monkeypatch.setattr("ray.tune.tune._ray_auto_init", lambda **_: None)
     monkeypatch.setattr("ray.tune.tune._setup_signal_catching", lambda: None)
     monkeypatch.setattr("ray.cluster_resources", dict)

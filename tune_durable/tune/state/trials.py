@@ -1,7 +1,9 @@
 """Trials as records and back. Each checkpoint is a record of its own, written once."""
 
+import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ray.tune.experiment import Trial
@@ -271,6 +273,19 @@ def _unlisted_key(trial_id: str) -> str:
     return f"{records.CHECKPOINT}{trial_id}/latest"
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Nothing that is loaded is garbage, and Python's searches for some would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def load_trials(
     state: ExperimentState, pickle_context: PickleContext, stub: bool = False
 ) -> list[Tracked]:

@@ -205,10 +205,7 @@ class DurableStorage(compat.StorageContext):
         """The driver's claim serves instead."""
 
     def _check_validation_file(self) -> None:
-        if self.driver:
-            # Ray calls this as a worker starts. What we fetch for the trial will lie in there.
-            local_files.make_private_folder(Path(self._get_session_path()))
-            self.uploader.check_lease()
+        """Each upload looks for that claim."""
 
     def _update_checkpoint_index(self, metrics: dict[str, Any]) -> None:
         # The driver does not hear of the checkpoints that a class Trainable saves by itself.
@@ -291,6 +288,7 @@ def rebuild(plain_class: Any, state: dict[str, Any], driver: tuple[int, str] | N
             with contextlib.suppress(OSError):
                 local_files.retry_denied(Path(storage.trial_fs_path).mkdir)
         if storage.has_run and settings.sync_artifacts:
+            local_files.make_private_folder(Path(storage._get_session_path()))
             storage.syncer.fetch_artifacts(storage.trial_working_directory)
     return storage
 
