@@ -29,6 +29,8 @@ OURS_LOCAL, OURS, OURS_FAR = "ours, local folder", "ours, S3", "ours, S3 at 100 
 BACKGROUND, BACKGROUND_FAR = "ours, S3, in the background", "ours, S3 at 100 ms, in the background"
 RESUMED, NEW = "a resume", "a new search"
 _IN_BACKGROUND = {"durable": True, "client": "pyarrow", "options": {"background_uploads": True}}
+#: Plain Ray on S3 runs these once, since no spread would hide the difference.
+_ONCE_ON_PLAIN_S3 = ("many trials", "frequent checkpoints", "slow link")
 CONTENDERS = {
     FLOOR: {"durable": False},
     OURS_LOCAL: {"durable": True},
@@ -63,6 +65,12 @@ class Bench:
         # Each repeat starts with another contender, so that none always follows the same one.
         chosen.rotate(-len(self.samples[work][chosen[0]]) if chosen else 0)
         for name in chosen:
+            if (
+                name in (PYARROW, S3FS)
+                and work in _ONCE_ON_PLAIN_S3
+                and self.samples[work][name]
+            ):
+                continue
             with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as gate:
                 job = {"work": work, "gate": gate, **CONTENDERS[name], **options}
                 bucket = self.minio.new_bucket() if "client" in job else None

@@ -165,3 +165,11 @@ def read_drivers(state: ExperimentState) -> list[DriverRecord]:
     """Oldest first."""
     stored = sorted(state.under(DRIVER).items())
     return [parse(DRIVER + key, data, DriverRecord) for key, data in stored]
+
+
+def seconds_with_a_driver(state: ExperimentState) -> float:
+    """By the journal alone, so a driver that was killed counts until its last commit."""
+    drivers = read_drivers(state)
+    last_commits = [*(each.resumed_from for each in drivers[1:]), state.written_at]
+    spans = zip(drivers, last_commits, strict=False)
+    return sum(max((each.ended_at or last or 0) - each.started_at, 0) for each, last in spans)

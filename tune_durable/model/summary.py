@@ -6,7 +6,6 @@ It is derived from a committed state, may lag behind the newest, and is never ne
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import NamedTuple
 
 from tune_durable.errors import DamagedJournalError
@@ -98,14 +97,8 @@ def _expected_end(state: ExperimentState, standings: list[_Standing], planned: i
     ended = [each.seconds for each in ran if each.status in records.FINISHED_STATUSES]
     rest = [each for each in ran if each.status not in records.FINISHED_STATUSES]
     begun = [each.seconds for each in rest if each.seconds or each.status == "RUNNING"]
-    drivers = history.read_drivers(state)
-    elapsed = sum(
-        (driver.ended_at or (successor and successor.resumed_from) or state.written_at)
-        - driver.started_at
-        for driver, successor in zip_longest(drivers, drivers[1:])
-    )
     to_come = planned - len(standings) + len(rest) - len(begun)
-    seconds = time_left.estimate(ended, begun, to_come, elapsed)
+    seconds = time_left.estimate(ended, begun, to_come, history.seconds_with_a_driver(state))
     return None if seconds is None else state.written_at + seconds
 
 

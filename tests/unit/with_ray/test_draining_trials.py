@@ -15,7 +15,7 @@ STORED = {"key": UploadReport({}, None, {})}
 
 
 @pytest.fixture
-def uploading(monkeypatch, tmp_path):
+def uploading(tmp_path):
     run = driven.Driven(tmp_path, DurableSyncConfig(background_uploads=True))
     controller, trial = run.controller, run.start_trial()
     run.report(trial)

@@ -31,7 +31,7 @@ class Started(BaseException):
 
 
 @pytest.fixture(autouse=True)
-def _in_place_of_a_cluster(monkeypatch, tmp_path_factory):
+def _in_place_of_a_cluster(monkeypatch):
     def start_and_stop(controller, **_):
         controller._checkpoint_manager.start()
         controller._checkpoint_manager.abandon()

@@ -1,6 +1,5 @@
 """Carries out a verdict on the script: in Tune's objects, and in the next commit with them."""
 
-import copy
 import functools
 import json
 import logging
@@ -16,10 +15,11 @@ from ray.tune.stopper import FunctionStopper
 from ray.tune.utils import flatten_dict
 
 from tune_durable.journal.experiment_state import ExperimentState
-from tune_durable.model import endings, history, layout, revisions
+from tune_durable.model import endings, layout, revisions
 from tune_durable.tune import trial_events as e
 from tune_durable.tune.resume.launch import Launch
 from tune_durable.tune.resume.searcher_edits import SearcherEdits
+from tune_durable.tune.resume.stopper_edits import StopperEdits
 from tune_durable.tune.rules import edits, plan, space
 from tune_durable.tune.rules import script as s
 from tune_durable.tune.rules.extension import Outcome, Standing, outcome
@@ -62,9 +62,9 @@ class Reviser:
         self._launch, self._capture, self._base = launch, capture, base
         self._state, self._search = capture.controller_state, capture.parts.search
         self._searcher = SearcherEdits(launch, capture, verdict)
+        self._stopper = StopperEdits(capture.parts, verdict, base)
         self._keep_a_scheduler_that_was_left_out()
         self._given_scheduler = dict(vars(self._search.scheduler))
-        self._given_stopper = self._search.stopper, dict(vars(self._search.stopper))
         #: The parts that the script's own replace.
         self.replaced = {SEARCHER} if verdict.replaces_searcher else set()
         self.replaced |= {parts.SCHEDULER} if verdict.concerns(s.SCHEDULER) else set()
@@ -87,7 +87,10 @@ class Reviser:
         self._state.revision += bool(verdict.edits)
         patch = self._patch(trials, resolvers)
         rows = functools.cache(lambda: _rows(trials, read))
-        stopped, is_over = self._follow_stop(trials, rows)
+        stopped, is_over = self._stopper.apply(rows)
+        if verdict.edits:
+            criteria = verdict.script.settings.get(s.STOP) or {}
+            stopped |= {each.trial for each in trials if _meets(criteria, each.trial.last_result)}
         is_replayed = self._needs_replay(has_scheduler)
         if is_replayed:
             stopped |= replay.to_scheduler(self._search.scheduler, rows())
@@ -164,41 +167,6 @@ class Reviser:
         if patch != Patch():
             state.patches.append(vars(patch))
         return patch
-
-    def _follow_stop(
-        self, trials: list[Tracked], rows: Callable[[], replay.Rows]
-    ) -> tuple[set[Any], bool]:
-        """Returns the trials that meet the script's `stop`, and whether the whole search does."""
-        settings, stopped = self.verdict.settings, set()
-        if self.verdict.edits:
-            criteria = self.verdict.script.settings.get(s.STOP) or {}
-            stopped = {each.trial for each in trials if _meets(criteria, each.trial.last_result)}
-        stop, timeout = stoppers.split(self._search.stopper)
-        if settings & {s.STOPPER, s.TIME_BUDGET}:
-            stop, timeout = stoppers.split(copy.copy(self._search.stopper))
-            given, attributes = self._given_stopper
-            vars(given).clear()
-            vars(given).update(attributes)
-            new_stop, new_timeout = stoppers.split(given)
-            if s.TIME_BUDGET in settings:
-                used = timeout._timeout_seconds - timeout._budget if timeout else self._time_used()
-                if timeout := new_timeout:
-                    timeout._budget = timeout._timeout_seconds - used
-            stop = new_stop if s.STOPPER in settings else stop
-            self._capture.parts.use_stopper(stoppers.join(stop, timeout))
-        is_replayed = stop and s.STOPPER in settings
-        if is_replayed:
-            stopped |= replay.to_stopper(stop, rows())
-        is_over = (timeout and timeout._budget <= 0) or (is_replayed and stop.stop_all())
-        return stopped, bool(is_over and self.verdict.edits)
-
-    def _time_used(self) -> float:
-        """By the drivers that ran without a time budget."""
-        if not self._base or not (drivers := history.read_drivers(self._base)):
-            return 0.0
-        last_signs = [*(each.resumed_from for each in drivers[1:]), self._base.written_at]
-        spans = zip(drivers, last_signs, strict=True)
-        return sum(max((d.ended_at or last or 0) - d.started_at, 0) for d, last in spans)
 
     def _needs_replay(self, has_scheduler: bool) -> bool:
         """Also to hear its verdict on the results that the old `stop` has kept from it."""
