@@ -46,7 +46,7 @@ lint: env
 
 # Real searches wait for much of their time, so the other tests run beside them.
 test: env awscli
-	$(MAKE) --jobs=2 --keep-going $(if $(filter output-sync,$(.FEATURES)),--output-sync) \
+	$(MAKE) --jobs=3 --keep-going $(if $(filter output-sync,$(.FEATURES)),--output-sync) \
 		test-e2e test-fast test-differential
 
 # Ray gives its workers the lowest priority, so they would starve beside the unit tests.

@@ -65,11 +65,7 @@ class Bench:
         # Each repeat starts with another contender, so that none always follows the same one.
         chosen.rotate(-len(self.samples[work][chosen[0]]) if chosen else 0)
         for name in chosen:
-            if (
-                name in (PYARROW, S3FS)
-                and work in _ONCE_ON_PLAIN_S3
-                and self.samples[work][name]
-            ):
+            if name in (PYARROW, S3FS) and work in _ONCE_ON_PLAIN_S3 and self.samples[work][name]:
                 continue
             with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as gate:
                 job = {"work": work, "gate": gate, **CONTENDERS[name], **options}

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,10 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "variant: one more case of what another test shows; `make soak-kills` runs it"
     )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk Ray, pandas and every test.
 
 
 @pytest.fixture(scope="session", autouse=True)

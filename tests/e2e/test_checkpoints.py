@@ -73,18 +73,7 @@ def test_training_goes_on_and_a_checkpoint_counts_once_it_is_whole(here, bucket,
     assert command_line(["verify", "--deep", bucket.uri("exp")]) == 0
 
 
-def test_a_trainable_that_raises_first_finishes_its_uploads(here, bucket, tmp_path):
-    (flag := tmp_path / "failing").touch()
-    config = {"steps": 4, "fail": {"at": 3, "while": str(flag), "once": True}}
-    spec = {"grid": [0.5], "failures": {"max_failures": 1}, "config": config}
-    with Proxy(bucket.server.port) as proxy:
-        proxy.refuse = lambda line: flag.exists() and "/state.json" in line
-        fit_behind(proxy, bucket, spec, [])
-
-    checks.assert_each_step_once(stored(bucket, tmp_path / "copy"), trials=1, steps=4)
-    assert not list(tmp_path.glob("copy/*/set_aside.jsonl"))
-
-
+@pytest.mark.variant
 def test_a_worker_that_is_lost_with_its_uploads_leaves_nothing_behind(here, bucket, tmp_path):
     class Kill(Gate):
         def on_trial_result(self, iteration, trials, trial, result, **info):
@@ -100,6 +89,7 @@ def test_a_worker_that_is_lost_with_its_uploads_leaves_nothing_behind(here, buck
     assert len(list(tmp_path.glob("*/checkpoint_*"))) == 1
 
 
+@pytest.mark.variant
 def test_an_upload_that_fails_for_good_is_the_trials_error(here, bucket):
     with Proxy(bucket.server.port) as proxy:
         spec = {"grid": [0.5], "config": {"steps": 1}}
@@ -154,7 +144,7 @@ def flip_a_bit(path):
 @pytest.mark.parametrize(
     ("way", "harm"),
     [
-        ("folder", flip_a_bit),
+        pytest.param("folder", flip_a_bit, marks=pytest.mark.variant),
         pytest.param("folder", os.remove, marks=pytest.mark.variant),
         ("bucket", flip_a_bit),
         ("export", flip_a_bit),
@@ -194,7 +184,8 @@ def test_a_damaged_checkpoint_is_neither_loaded_nor_deleted(
         assert trial.metric_analysis["step"]["avg"] == pytest.approx(4.5)
 
 
-@pytest.mark.parametrize("harm", [pytest.param(flip_a_bit, marks=pytest.mark.variant), os.remove])
+@pytest.mark.variant
+@pytest.mark.parametrize("harm", [flip_a_bit, os.remove])
 def test_with_no_good_checkpoint_the_trial_fails_and_goes_on_from_the_newest_once_mended(
     here, tmp_path, harm
 ):

@@ -105,7 +105,9 @@ def test_opening_takes_a_few_requests_however_many_trials(here, bucket):
     assert len(proxy.requests) < 12
 
 
-@pytest.mark.parametrize("way", ["bare", "install", "auto_resume"])
+@pytest.mark.parametrize(
+    "way", ["bare", pytest.param("install", marks=pytest.mark.variant), "auto_resume"]
+)
 def test_restoring_a_finished_search_writes_no_state(here, bucket, way):
     spec = {"samples": 2, "keep": 1, "config": {"steps": 12}}
     config = DurableSyncConfig(auto_resume=True, commit_period=0)

@@ -47,7 +47,6 @@ IN_EVERY_TEST_RUN = {
     "custom",
     "median-background",
     "pbt-background",
-    "repeater",
     "bohb",
     "resizing",
 }

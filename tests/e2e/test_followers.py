@@ -132,7 +132,14 @@ class SlowToPickle(searches.Climber):
     ("latency", "files", "size", "searcher", "expected"),
     [
         (0.4, 0, 0, None, (None, "latency", "")),
-        (0, 1, 200 << 20, None, ("checkpoint upload", "bytes", "part-0")),
+        pytest.param(
+            0,
+            1,
+            200 << 20,
+            None,
+            ("checkpoint upload", "bytes", "part-0"),
+            marks=pytest.mark.variant,
+        ),
         (0.05, 300, 10, None, ("checkpoint upload", "latency", "part-")),
         (0, 0, 0, SlowToPickle, ("capture", "pickling", "the searcher")),
     ],

@@ -35,7 +35,11 @@ def failing(tmp_path, at, once=False, **spec):
 
 @pytest.mark.parametrize(
     ("name", "user_handler", "status"),
-    [("SIGTERM", None, signal.SIGTERM), ("SIGTERM", "SIGTERM", 7), ("SIGINT", "SIGINT", 7)],
+    [
+        ("SIGTERM", None, signal.SIGTERM),
+        pytest.param("SIGTERM", "SIGTERM", 7, marks=pytest.mark.variant),
+        ("SIGINT", "SIGINT", 7),
+    ],
 )
 def test_a_signal_flushes_and_then_reaches_its_handler(
     here, drive, tmp_path, name, user_handler, status
@@ -136,7 +140,7 @@ def test_errors_are_appended_and_a_late_metric_shifts_no_column(here, tmp_path):
     assert next(tmp_path.glob("exp/*/error.txt")).read_text().count("Failure #") == 2
 
 
-@pytest.mark.parametrize("searcher", [None, "optuna"])
+@pytest.mark.parametrize("searcher", [pytest.param(None, marks=pytest.mark.variant), "optuna"])
 def test_restarted_trials_keep_to_the_concurrency_limit(here, tmp_path, searcher):
     spec = failing(tmp_path, 1, samples=2 if searcher else 4, at_once=1, searcher=searcher)
     del spec["grid"]

@@ -73,7 +73,8 @@ def test_a_resume_completes_a_final_flush_that_was_killed(drive, tmp_path, stage
 
 
 @pytest.mark.parametrize(
-    "form", ["pyarrow", "s3fs", pytest.param("uri", marks=pytest.mark.variant)]
+    "form",
+    ["pyarrow", *(pytest.param(each, marks=pytest.mark.variant) for each in ("s3fs", "uri"))],
 )
 def test_a_bucket_holds_no_key_and_moves_to_a_folder(drive, bucket, tmp_path, form):
     spec = {**GRID, "name": "essai é"}

@@ -243,7 +243,9 @@ def test_an_error_of_ours_loads_without_the_package(here, tmp_path):
         assert "the bucket is gone" in str(WithoutUs(file).load())
 
 
-@pytest.mark.parametrize("way", ["bare", "install", "auto_resume"])
+@pytest.mark.parametrize(
+    "way", ["bare", pytest.param("install", marks=pytest.mark.variant), "auto_resume"]
+)
 def test_no_way_back_into_a_finished_search_stores_a_key(here, bucket, tmp_path, way):
     (tmp_path / "failing").touch()
     spec = {"grid": [0.5], "config": {"fail": {"at": 3, "while": str(tmp_path / "failing")}}}

@@ -52,7 +52,7 @@ def patched(tmp_path_factory):
     return {"PYTHONPATH": f"{site}{os.pathsep}{ROOT}"}
 
 
-def test_it_is_killed_and_resumed_with_its_constructors_untouched(patched, start, tmp_path):
+def test_it_is_killed_and_resumed_with_its_constructors_untouched(patched, drive, tmp_path):
     python = tmp_path / "python"
     python.write_text(f"#!{sys.executable}\n{WATCH_THE_DRIVER}")
     python.chmod(0o755)
@@ -60,9 +60,9 @@ def test_it_is_killed_and_resumed_with_its_constructors_untouched(patched, start
     spec = {"grid": [0.1, 0.2, 0.3, 0.4], "at_once": 2, "config": {"steps": 6, "pause": 0.15}}
     job = {"kill": {"after": 14, "delay": 0.1}, "durable": {"commit_period": 0.1}}
 
-    first = start("local", spec, tmp_path / "a", **job, **where).die()
+    first = drive(spec, tmp_path / "a", **job, **where).die()
     (tmp_path / "a").rename(tmp_path / "b")
-    second = start("local", spec, tmp_path / "b/exp", mode="restore", durable=None, **where)
+    second = drive(spec, tmp_path / "b/exp", mode="restore", durable=None, **where)
     second.succeed()
 
     checks.assert_each_step_once(tmp_path / "b/exp", trials=4, steps=6)

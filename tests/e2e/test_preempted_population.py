@@ -13,7 +13,7 @@ from tests.support.searches import advance
 #: During an exploit and after it; `make soak` runs each with a class and with a function.
 CASES = [
     ("Member", INTERVAL),
-    ("member", INTERVAL + 2),
+    pytest.param("member", INTERVAL + 2, marks=pytest.mark.variant),
     pytest.param("member", INTERVAL, marks=pytest.mark.variant),
     pytest.param("Member", INTERVAL + 2, marks=pytest.mark.variant),
 ]

@@ -117,7 +117,11 @@ def test_the_search_goes_on_if_a_handler_returns_and_a_useless_save_fails_no_tri
 
 @pytest.mark.parametrize(
     ("signals", "grace"),
-    [([signal.SIGTERM], 3), ([signal.SIGTERM] * 2, 3600), ([signal.SIGINT] * 2, 3600)],
+    [
+        ([signal.SIGTERM], 3),
+        pytest.param([signal.SIGTERM] * 2, 3600, marks=pytest.mark.variant),
+        ([signal.SIGINT] * 2, 3600),
+    ],
     ids=["the grace", "a second SIGTERM", "a second Ctrl-C"],
 )
 def test_the_wait_for_a_silent_store_ends_and_the_next_resume_stores_what_was_left(

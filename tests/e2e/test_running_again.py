@@ -76,6 +76,15 @@ def test_a_second_run_warns_and_leaves_the_first_whole_and_restorable(here, tmp_
     checks.assert_each_step_once(tmp_path / "first", trials=1, steps=4)
 
 
+def steps_saved_by_plain_ray(experiment):
+    trials = tune.ExperimentAnalysis(str(experiment)).trials
+    return {
+        experiment / each.relative_logdir: each.latest_checkpoint_result.metrics["step"]
+        for each in trials
+        if each.checkpoint
+    }
+
+
 @pytest.mark.parametrize(
     "ending", ["killed", pytest.param("stopped", marks=pytest.mark.variant), "finished"]
 )
@@ -91,12 +100,17 @@ def test_plain_rays_experiment_is_adopted_with_its_files(here, drive, tmp_path, 
     before = checks.files_of(tmp_path / "new/exp")
     finished = checks.trial_folders(tmp_path / "new/exp")[0]
     rows = checks.rows_of(finished)
+    # Plain Ray's events lag behind its rows, so its kill may lose some from before a checkpoint.
+    uncharted = {
+        folder: {*range(1, saved + 1)} - {*checks.tensorboard_steps(folder)}
+        for folder, saved in steps_saved_by_plain_ray(tmp_path / "new/exp").items()
+    }
 
     tune_durable.install()
     searches.restore(spec, tmp_path / "new/exp").fit()
 
     assert not (tmp_path / "old").exists()
-    checks.assert_each_step_once(tmp_path / "new/exp", trials=3, steps=6)
+    checks.assert_each_step_once(tmp_path / "new/exp", trials=3, steps=6, uncharted=uncharted)
     assert checks.rows_of(finished) == rows
     assert checks.files_of(tmp_path / "new/exp").keys() >= {n for n in before if "tmp" not in n}
     assert len(tune_durable.open_experiment(tmp_path / "new/exp").results()) == 18

@@ -10,7 +10,10 @@ SPEC = {"grid": [0.5], "failures": {"max_failures": -1}}
 
 @pytest.mark.parametrize(
     ("hook", "named"),
-    [("lose_the_package", "no tune_durable"), ("have_another_version", "tune_durable 0.0.1")],
+    [
+        ("lose_the_package", "no tune_durable"),
+        pytest.param("have_another_version", "tune_durable 0.0.1", marks=pytest.mark.variant),
+    ],
 )
 def test_it_trains_nothing_and_the_search_resumes_once_it_is_mended(drive, tmp_path, hook, named):
     unfit = {"runtime_env": {"worker_process_setup_hook": f"tests.support.unfit_workers.{hook}"}}

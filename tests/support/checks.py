@@ -38,17 +38,19 @@ def tensorboard_steps(folder):
     return steps
 
 
-def assert_logs_agree(folder):
+def assert_logs_agree(folder, uncharted=()):
     rows = rows_of(folder)
     with (folder / "progress.csv").open(newline="") as file:
         table = list(csv.DictReader(file))
     assert [(int(r["step"]), float(r["score"])) for r in table] == [
         (row["step"], row["score"]) for row in rows
     ]
-    assert tensorboard_steps(folder) == [row["training_iteration"] for row in rows]
+    steps = (row["training_iteration"] for row in rows)
+    assert tensorboard_steps(folder) == [step for step in steps if step not in uncharted]
 
 
-def assert_each_step_once(experiment, trials, steps):
+def assert_each_step_once(experiment, trials, steps, uncharted=None):
+    """`uncharted`: by trial folder, the steps that TensorBoard had lost before the test began."""
     folders = trial_folders(experiment)
     assert len(folders) == trials
     for folder in folders:
@@ -57,7 +59,7 @@ def assert_each_step_once(experiment, trials, steps):
         for row in rows:
             value = advance(value, row["step"], row["config"])
             assert row["score"] == value
-        assert_logs_agree(folder)
+        assert_logs_agree(folder, (uncharted or {}).get(folder, ()))
 
 
 def files_of(folder):

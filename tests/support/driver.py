@@ -83,6 +83,9 @@ def die_in_the_final_flush(before):
 
 
 def main(job):
+    if job.get("durable") is None:  # A fork has the package imported, and this script must not.
+        for name in [name for name in sys.modules if name.partition(".")[0] == "tune_durable"]:
+            del sys.modules[name]
     if stage := job.get("kill_before"):
         die_in_the_final_flush(stage)
     if state := job.get("kill_at"):

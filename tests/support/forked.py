@@ -1,7 +1,7 @@
 """`python -m MODULE`, without the seconds that importing Tune takes each time.
 
-The process is forked from one that has imported Tune, and nothing of this package. It is a real
-one all the same: it takes signals, runs its exit hooks, and has the status that the kernel reports.
+The process is forked from one that has imported Tune and this package, and switched nothing on. It
+is a real one all the same: it takes signals, runs its exit hooks, and has the kernel's status.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ import sys
 
 from tests.support.drivers import ROOT, environment
 
-_IMPORTS = ("ray.tune", "tensorboardX")
+_IMPORTS = ("ray.tune", "ray.dag", "tensorboardX", "tune_durable.tune.hooks.switch")
 
 
 class ForkServers(contextlib.ExitStack):
@@ -84,6 +84,8 @@ def _serve():
     """Returns in each process that is asked for, with its two descriptors."""
     for name in _IMPORTS:
         importlib.import_module(name)
+    with contextlib.suppress(ImportError):  # Where it is installed, each driver of Ray's loads it.
+        importlib.import_module("pydantic.v1")
     gc.freeze()  # Or each fork's collections would walk, and so copy, all that was imported.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=os.dup(0)) as requests, open(os.devnull) as nothing:

@@ -1,5 +1,6 @@
 """S3 servers on loopback, and the ways in which users name a bucket on one."""
 
+import functools
 import os
 import secrets
 import shutil
@@ -56,6 +57,7 @@ class Server:
     def endpoint(self):
         return f"http://127.0.0.1:{self.port}"
 
+    @functools.cache  # noqa: B019 (a server lives as long as the tests)
     def client(self):
         import boto3
 

@@ -20,7 +20,15 @@ import sys
 import threading
 import traceback
 
-_IMPORTS = ("ray.tune", "pandas", "tensorboardX", "botocore.session", "s3fs", "tune_durable")
+_IMPORTS = (
+    "ray.tune",
+    "ray.dag",
+    "pandas",
+    "tensorboardX",
+    "botocore.session",
+    "s3fs",
+    "tune_durable",
+)
 _CONTEXT = "--serialized-runtime-env-context="
 
 

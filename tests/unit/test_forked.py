@@ -38,7 +38,8 @@ def test_a_kill_reaches_the_process_itself_and_runs_no_exit_hook(run):
 
 
 def test_it_has_the_given_variables_and_ends_with_its_hooks_and_its_status(run):
-    process, output = run("print(os.environ['A'], 'tune_durable' in sys.modules); sys.exit(7)")
+    is_hooked = "'open' in vars(sys.modules['ray.tune.experiment.trial'])"
+    process, output = run(f"print(os.environ['A'], {is_hooked}); sys.exit(7)")
     assert (process.wait(), output()) == (7, "b False\nexit hook\n")
 
 

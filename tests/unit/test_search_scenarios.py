@@ -73,6 +73,18 @@ def test_a_worker_that_is_lost_with_its_uploads_leaves_nothing_behind(is_class):
         assert list(search.bucket.marks) == [trial_of(search).latest]
 
 
+def test_an_upload_that_fails_for_good_is_the_trials_error(is_class):
+    for search in searches(is_class=is_class, in_background=True, steps=1):
+        search.force("an upload fails")
+
+        search.run(until=lambda search=search: trial_of(search).failures)
+
+        trial = trial_of(search)
+        assert (trial.failures, trial.latest, list(trial.listed)) == (1, None, [])
+        search.run()
+        assert_each_step_once(search)
+
+
 def test_a_damaged_checkpoint_is_neither_loaded_nor_deleted(is_class):
     for search in searches(is_class=is_class, steps=8, every=2, num_to_keep=2):
         damaged = run_to(search, 5, is_stored=True).latest

@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 
 import pytest
@@ -61,15 +62,10 @@ def test_a_seed_replays_request_for_request():
 
 def test_the_simulation_goes_red_with_fencing_off(monkeypatch):
     monkeypatch.setattr(Lease, "check", lambda _: None)
-    failures = []
-    for seed in range(500):
-        try:
-            run_schedule(seed)
-        except AssertionError as failure:
-            assert f"--replay {seed}" in str(failure)
-            failures.append(str(failure))
-    assert any("deleted while it was needed" in failure for failure in failures)
-    assert any(".segment is damaged: it is missing" in failure for failure in failures)
+    for problem in "deleted while it was needed", ".segment is damaged: it is missing":
+        failure = next(each for each in failures_of(Driver) if problem in each)
+        seed = re.match(r"Seed (\d+)", failure)[1]
+        assert f"--replay {seed}" in failure
 
 
 def test_the_simulation_goes_red_with_delete_before_commit():
