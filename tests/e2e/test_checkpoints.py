@@ -98,6 +98,47 @@ def test_an_upload_that_fails_for_good_is_the_trials_error(here, bucket):
     assert result.checkpoint is None
 
 
+@pytest.mark.parametrize("is_class", [False, pytest.param(True, marks=pytest.mark.variant)])
+def test_a_first_row_whose_checkpoint_is_lost_is_not_doubled(here, bucket, is_class):
+    def function(config):
+        for t in 1, 2:
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "state.json").touch()
+                api.report({"t": t}, checkpoint=api.Checkpoint.from_directory(folder))
+
+    class Class(tune.Trainable):
+        def step(self):
+            return {"t": self.iteration + 1, "done": self.iteration == 1}
+
+        def save_checkpoint(self, folder):
+            Path(folder, "state.json").touch()
+
+    class Kill(searches.Watcher):
+        heard = ()
+
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            if not self.heard:
+                psutil.Process(result["pid"]).kill()
+            self.heard += (result["t"],)
+
+    with Proxy(bucket.server.port) as proxy:
+        proxy.refuse = lambda line: "checkpoint_000000/state.json" in line
+        analysis = tune.run(
+            Class if is_class else function,
+            name="exp",
+            storage_path=bucket.name,
+            storage_filesystem=Server(proxy.port).pyarrow(),
+            sync_config=DurableSyncConfig(**BACKGROUND),
+            checkpoint_config=api.CheckpointConfig(checkpoint_frequency=int(is_class)),
+            max_failures=1,
+            callbacks=[kill := Kill()],
+            verbose=0,
+        )
+
+    assert [list(frame["t"]) for frame in analysis.trial_dataframes.values()] == [[1, 2]]
+    assert (kill.heard, analysis.trials[0].num_failures) == ((1, 2), 1)
+
+
 def test_a_search_that_a_stopper_ends_still_stores_its_last_checkpoint(here, bucket):
     class AfterTheSave(tune.Stopper):
         def __call__(self, trial_id, result):

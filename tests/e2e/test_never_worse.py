@@ -84,6 +84,21 @@ def test_a_step_that_now_meets_the_stop_ends_the_trial(here, tmp_path, way, stop
     assert column(analysis, "step") == [1, 2, 3]
 
 
+def test_a_failed_trial_that_goes_on_and_reports_nothing_still_shows_its_config(here, tmp_path):
+    tried = tmp_path / "tried"
+
+    def train(config):
+        is_mended = tried.exists()
+        tried.touch()
+        assert is_mended
+
+    run(train, tmp_path, config={"x": 1})
+    analysis = run(train, tmp_path, config={"x": 1}, resume="AUTO+ERRORED")
+
+    [result] = tune.ResultGrid(analysis)
+    assert (result.error, result.config) == (None, {"x": 1})
+
+
 def test_what_a_class_saves_by_itself_is_neither_deleted_nor_overwritten(here, tmp_path):
     notes = tmp_path / "notes"
 

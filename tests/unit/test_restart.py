@@ -280,6 +280,15 @@ def test_a_first_row_that_comes_again_shows_a_fresh_start():
     assert (restart.kept, withheld(restart, [*rows, rows[1]])) == (0, [True, True, False])
 
 
+def test_a_first_row_that_comes_again_after_its_checkpoint_was_lost_shows_a_fresh_start():
+    rows = [{"t": 1, "loss": 0.7}]
+    restart = after(rows, rows[0], lost_checkpoint=True)
+    assert (restart.kept, withheld(restart, [*rows, {"t": 2}])) == (0, [True, False])
+    assert after(rows, rows[0]).kept == 1
+    assert after(rows, {"t": 2, "loss": 0.7}, lost_checkpoint=True).kept == 1
+    assert after(rows, {"t": 1, "loss": 0.6}, lost_checkpoint=True).kept == 1
+
+
 def test_a_row_that_equals_the_first_by_chance_hides_no_later_result():
     restart = after([{"score": n} for n in (0.5, 0.6, 0.7)], {"score": 0.5})
     assert withheld(restart, [{"score": n} for n in (0.5, 0.7, 0.6)]) == [True, False, False]

@@ -9,8 +9,11 @@ from typing import NamedTuple
 import pytest
 from ray import tune
 
+from tests.support import checks
 from tests.support.driven import Driven
-from tune_durable import DurableSyncConfig
+from tune_durable import DurableSyncConfig, open_experiment
+from tune_durable.checkpoints.upload_marks import MARKS, UploadMark
+from tune_durable.errors import StorageError
 from tune_durable.journal.lease import Lease
 from tune_durable.journal.names import BEATS, CLAIMS
 from tune_durable.model.summary import SUMMARY_FILE
@@ -65,12 +68,12 @@ def check_order(requests):
         return min(each.sent for each in later) > max(each.answered for each in earlier)
 
     last_state, second, *_, finished = among("put", ".commit")
-    checks, deletes = among("list", CLAIMS), among("delete_folder", "checkpoint_")
+    lease_checks, deletes = among("list", CLAIMS), among("delete_folder", "checkpoint_")
     view = among("put", "result.json") + among("put", "experiment_state")
     assert (len(deletes), len(view)) == (2, 3)
     assert follows(view, [last_state]), "Tune's files show what is not committed"
-    assert any(follows(view, [each]) for each in checks), "Tune's files go without a check"
-    assert any(follows([each], [second]) and follows(deletes, [each]) for each in checks), (
+    assert any(follows(view, [each]) for each in lease_checks), "Tune's files go without a check"
+    assert any(follows([each], [second]) and follows(deletes, [each]) for each in lease_checks), (
         "a deletion has no check after two commits"
     )
     assert follows([finished], view + deletes), "it is called finished too soon"
@@ -89,3 +92,19 @@ def test_the_check_of_the_order_can_fail(tmp_path, monkeypatch):
     monkeypatch.setattr(Lease, "check", lambda _: None)
     with pytest.raises(AssertionError, match="without a check"):
         check_order(last_requests(tmp_path, monkeypatch, 0))
+
+
+def test_a_search_that_may_not_delete_its_marks_still_finishes(tmp_path, monkeypatch, caplog):
+    def denied(store, folder):
+        raise StorageError("Access denied.")
+
+    driven = Driven(tmp_path, DurableSyncConfig(), {"x": tune.grid_search([1])})
+    driven.finish_trials(1)
+    assert not driven.controller._update_trial_queue()
+    checks.write_files({UploadMark("trial/checkpoint_000000", 1).path: b""}, tmp_path / "exp")
+    monkeypatch.setattr(LocalStore, "delete_folder", denied)
+
+    driven.controller.cleanup()
+
+    assert open_experiment(tmp_path / "exp").finished
+    assert f"Some empty files remain in {MARKS}/. Access denied." in caplog.messages

@@ -12,7 +12,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tune_durable.storage.filesystems import CONNECT_TIMEOUT, SILENCE_TIMEOUT
-from tune_durable.threads import in_background
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +30,10 @@ class Route(NamedTuple):
 
 def get_many(route: Route, sizes: Mapping[str, int]) -> dict[str, bytes]:
     """By key. A connection stops at its first trouble, which the ordinary way then explains."""
-    # The caller's thread may have a loop of its own, as in a notebook.
-    return in_background("small-files", lambda: asyncio.run(_get_many(route, sizes))).result()
+    from fsspec.asyn import get_loop, sync
+
+    # A discarded s3fs closes its session on whichever loop collects it, and only its own can.
+    return dict(sync(get_loop(), _get_many, route, sizes))
 
 
 async def _get_many(route: Route, sizes: Mapping[str, int]) -> dict[str, bytes]:

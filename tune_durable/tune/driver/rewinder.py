@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ray.tune.logger import CSVLoggerCallback
-from ray.tune.result import AUTO_RESULT_KEYS, DEBUG_METRICS, TIME_THIS_ITER_S, TRAINING_ITERATION
+from ray.tune.result import (
+    AUTO_RESULT_KEYS,
+    DEBUG_METRICS,
+    SHOULD_CHECKPOINT,
+    TIME_THIS_ITER_S,
+    TRAINING_ITERATION,
+)
 
 from tune_durable.model import layout
 from tune_durable.model.train_runs import PATH_KEY
@@ -24,7 +30,7 @@ from tune_durable.tune.trial_events import Located
 
 logger = logging.getLogger(__name__)
 
-_TUNES_KEYS = {*AUTO_RESULT_KEYS, *DEBUG_METRICS, "done", "should_checkpoint", "experiment_tag"}
+_TUNES_KEYS = {*AUTO_RESULT_KEYS, *DEBUG_METRICS, "done", SHOULD_CHECKPOINT, "experiment_tag"}
 
 
 class Rewinder:
@@ -137,6 +143,8 @@ def _decide(
     if not has_checkpoint and result.get(TRAINING_ITERATION) != tunes_next:
         ignored.remove(TRAINING_ITERATION)
     durations = [row.get(TIME_THIS_ITER_S, 0) for row in rows]
+    was_due = 0 < (tracked.trial.checkpoint_freq or 0) <= len(rows)
+    has_saved = was_due or any(row.get(SHOULD_CHECKPOINT) for row in rows)
     history = restart.History(
         [_without(ignored, row) for row in rows],
         progress.delivered,
@@ -146,6 +154,7 @@ def _decide(
         durations=durations if all(map(is_number, durations)) else (),
         # The trainable may have put anything under `timestamp`.
         circumstances={**result, "timestamp": time.time()},
+        lost_checkpoint=is_first and has_saved and not has_checkpoint,
     )
     decision = restart.decide(history, _without(ignored, as_logged(result)))
     # Only a start takes a trial back, and a later result has just failed to repeat the next step.

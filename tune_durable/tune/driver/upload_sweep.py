@@ -1,13 +1,17 @@
 """Ends a search: releases what lost workers have uploaded, and drops the uploads' marks."""
 
+import logging
 import math
 
 from tune_durable.checkpoints import upload_marks
 from tune_durable.checkpoints.partial_uploads import abort_abandoned
+from tune_durable.errors import StorageError
 from tune_durable.journal.experiment_state import Change
 from tune_durable.session.writer_session import CommitPipeline, WriterSession
 from tune_durable.threads import Job
 from tune_durable.tune.state.capture import Capture
+
+logger = logging.getLogger(__name__)
 
 
 class UploadSweep:
@@ -57,7 +61,10 @@ class UploadSweep:
         if self._lost_workers:
             self._hold.tasks.call("parts", abort, deadline)
         assert self._dropping
-        self._hold.tasks.wait(self._dropping, deadline)
+        try:
+            self._hold.tasks.wait(self._dropping, deadline)
+        except StorageError as error:
+            logger.warning("Some empty files remain in %s/. %s", upload_marks.MARKS, error)
 
     def _list(self) -> None:
         self._marks += upload_marks.list_marks(self._store)

@@ -53,6 +53,8 @@ class History:
     durations: Sequence[float] = ()
     #: Where and when the first result was made, under Tune's keys.
     circumstances: Row = field(default_factory=dict)
+    #: It has no Tune checkpoint, though it has saved one, or was due to.
+    lost_checkpoint: bool = False
 
 
 @dataclass(frozen=True)
@@ -183,10 +185,11 @@ class _Steps:
             if is_number(value) and value % 1
             if (later := column(self._steps[1:], key)) and value not in later
         ]
-        if not telling:
+        # A trial that relies on Tune's checkpoints has nowhere else to go on from.
+        if not (telling or self._history.lost_checkpoint):
             return None
         scalars = [key for key, value in first.items() if isinstance(value, int | float | str)]
-        keys = list(dict.fromkeys([telling[0], *scalars]))[:_KEYS_COMPARED]
+        keys = list(dict.fromkeys([*telling[:1], *scalars]))[:_KEYS_COMPARED]
         return Restart(Evidence.FIRST_ROW, 0, self._delivered(self._proofs_by(keys), 0))
 
     def not_repeated(self) -> Restart:

@@ -104,7 +104,9 @@ class TrialRegistry:
 
     def reopen_logs(self, tracked: Tracked) -> None:
         """For an ended trial that goes on. If it must redo its last step, that row goes anyway."""
-        tracked.trial.run_metadata.last_result[DONE] = False
+        # Only while it is empty does Tune put the trial's config in its place.
+        if DONE in (last_result := tracked.trial.run_metadata.last_result):
+            last_result[DONE] = False
         if (
             kept := tracked.kept.get(tracked.latest)
         ) and kept.mark.steps == tracked.progress.logged:
