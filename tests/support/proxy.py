@@ -26,7 +26,7 @@ class Proxy:
         self.uplink = None
         self._uplink_free_at = 0.0
         self.requests = []
-        #: When each of them arrived, by the wall clock.
+        #: When each of their round trips began, by the wall clock.
         self.arrivals = []
         self.bytes_sent = 0
         self._upstream_port = upstream_port
@@ -96,6 +96,9 @@ class Proxy:
         self.requests.append(line)
         self.arrivals.append(time.time())
         await asyncio.sleep(self.latency)
+        if _EXPECTS.search(head):  # Its body waits for a first answer, and takes a trip of its own.
+            self.arrivals.append(time.time())
+            await asyncio.sleep(self.latency)
         if self.answer and (answer := await asyncio.to_thread(self.answer, line)):
             await self._answer(head, client, to_client, *answer)
             return True

@@ -194,6 +194,12 @@ class TransferPromises:
         assert [len(r.body) for r in link.requests if r.method == "PUT" and r.body] == [CHUNK_BYTES]
         assert unfinished_uploads(trial.store) == []
 
+    def test_a_small_write_takes_one_round_trip(self, trial, link):
+        trial.store.put("empty", b"")
+        assert trial.store.create("claim", b"mine")
+        trial.store.put("file", bytes(MIB))
+        assert [r.headers["Expect"] for r in link.requests if r.method == "PUT"] == [None] * 3
+
     def test_many_small_files_come_back_checked_and_in_one_request_each(
         self, trial, link, tmp_path
     ):

@@ -10,7 +10,13 @@ from typing import Any, TypeVar, cast
 
 from tune_durable.storage.backends.arrow import ArrowStore
 from tune_durable.storage.backends.s3_bucket import Bucket, NotEquivalentError
-from tune_durable.storage.backends.s3_clients import S3Client, is_not_offered, reply_to, timed_out
+from tune_durable.storage.backends.s3_clients import (
+    SMALL_BODY_BYTES,
+    S3Client,
+    is_not_offered,
+    reply_to,
+    timed_out,
+)
 from tune_durable.storage.backends.s3_parts import S3Parts
 from tune_durable.storage.backends.s3_small_files import get_many
 from tune_durable.storage.base import Entry, Store
@@ -39,7 +45,7 @@ def _or_native(method: Method) -> Method:
 
 
 class S3Store(Store):
-    """`native`, if given, serves the frequent requests: pyarrow makes them outside the GIL."""
+    """`native`, if given, lists and makes the larger writes: pyarrow works outside the GIL."""
 
     parts: S3Parts
     reads_ranges = True
@@ -104,14 +110,15 @@ class S3Store(Store):
     @_or_native
     def put(self, path: str, data: bytes) -> None:
         bulk = len(data) > BULK_BYTES
-        if not self._native or (bulk and self._link_is_slow):
+        # However small a write is, pyarrow clears 10 MB for it, and takes two round trips.
+        if not self._native or len(data) <= SMALL_BODY_BYTES or self._link_is_slow:
             self._bucket.send("put_object", data, bulk, Key=self._bucket.key(path))
             return
         try:
             self._native.put(path, data)
         except OSError as error:
             # pyarrow's timeout is fixed, where that of the other client grows with each attempt.
-            self._link_is_slow |= bulk and timed_out(error)
+            self._link_is_slow |= timed_out(error)
             raise
 
     @_or_native

@@ -23,6 +23,8 @@ from tune_durable.storage.streams import BULK_SILENCE, PIECE_BYTES
 
 logger = logging.getLogger(__name__)
 
+#: A store that refuses a larger one unasked may break off the connection, and so hide its reason.
+SMALL_BODY_BYTES = 1 << 20
 _LONGEST_SILENCE = 8 * BULK_SILENCE
 # Those of pyarrow's `default_metadata` that it acts on, and botocore's names for them.
 _METADATA = {
@@ -179,11 +181,21 @@ def client_settings(silence: float | None) -> dict[str, Any]:
     return settings
 
 
+def send_small_bodies_at_once(client: Any) -> None:
+    """botocore first asks the store whether it wants a body, which takes a round trip."""
+
+    def drop_question(request: Any, **_: Any) -> None:
+        if int(request.headers.get("Content-Length", 0)) <= SMALL_BODY_BYTES:
+            request.headers.pop("Expect", None)
+
+    client.meta.events.register("before-send.s3", drop_question, unique_id=__name__)
+
+
 class BotocoreClient(S3Client):
     """Derived from the options of a pyarrow `S3FileSystem`, and from nothing that it ignores."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        # Imported late: workers that only upload small files never pay for it.
+        # Imported late: workers that store nothing never pay for it.
         import botocore.session
 
         super().__init__()
@@ -253,7 +265,7 @@ class BotocoreClient(S3Client):
             proxies=_proxies(options), ignore_configured_endpoint_urls=True, **settings
         )
         region = os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION")
-        return self._session.create_client(
+        client = self._session.create_client(
             "s3",
             endpoint_url=endpoint,
             use_ssl=options["scheme"] != "http",
@@ -264,6 +276,8 @@ class BotocoreClient(S3Client):
             verify=_authorities(options),
             config=config,
         )
+        send_small_bodies_at_once(client)
+        return client
 
 
 @functools.cache

@@ -5,7 +5,11 @@ import io
 from collections.abc import Generator
 from typing import Any
 
-from tune_durable.storage.backends.s3_clients import S3Client, client_settings
+from tune_durable.storage.backends.s3_clients import (
+    S3Client,
+    client_settings,
+    send_small_bodies_at_once,
+)
 from tune_durable.storage.filesystems import CONNECT_TIMEOUT
 from tune_durable.storage.streams import PIECE_BYTES
 
@@ -44,11 +48,13 @@ class S3fsClient(S3Client):
     def _call(self, client: Any, operation: str, arguments: dict[str, Any]) -> Any:
         from fsspec.asyn import sync
 
-        if not arguments.get("Body"):
+        if "Body" not in arguments:
             return client.call_s3(operation, **client.req_kw, **arguments)
         body = io.BytesIO(arguments["Body"])
 
         async def send_while_it_moves() -> Any:
+            await client.set_session()  # s3fs has a client for each region, and renews them.
+            send_small_bodies_at_once(await client.get_s3(arguments["Bucket"]))
             # aiohttp by itself waits for ever on a store that has stopped reading.
             request = client._call_s3(operation, **client.req_kw, **{**arguments, "Body": body})
             sending, position = asyncio.ensure_future(request), -1
