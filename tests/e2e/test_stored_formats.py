@@ -111,7 +111,9 @@ def test_a_search_under_ray_train_goes_on_from_its_checkpoints(
     assert formats.rows_by_trial(experiment) == formats.undisturbed("ray-train", 1, version)
     paths = list(tune_durable.open_experiment(experiment).results()["checkpoint_path"])
     assert paths[:3] == saved[:3]  # Train had recorded the third, and no commit had.
-    assert len(list(tmp_path.glob("train-*/checkpoint_2*"))) == len(saved) + 2
+    # Train never listed the fourth. Only format 3 has the mark that allows its deletion.
+    unproven = [saved[3]] if version == 2 else []
+    assert sorted(map(str, tmp_path.glob("train-*/checkpoint_2*"))) == sorted(paths + unproven)
     assert command_line(["verify", str(experiment)]) == 0
 
 
