@@ -181,14 +181,15 @@ def test_an_authority_that_only_ssl_cert_file_names_is_trusted(bucket, tmp_path)
     tls.load_cert_chain(certificate, key)
     program = (
         "import sys; from tune_durable.storage.location import locate;"
-        "store = locate(sys.argv[1]).open(); store.list(); store.create('b', b'2')"
+        "store = locate(sys.argv[1]).open();"
+        "store.put('a', bytes(2 << 20)); store.create('b', b'2')"  # pyarrow makes the larger write.
     )
     with Link(bucket.server, tls=tls) as link:
         uri = Bucket(link.server, bucket.name).uri("exp").replace("=http&", "=https&")
         # pyarrow reads the variable when it is imported.
         environment = {**os.environ, "SSL_CERT_FILE": str(certificate)}
         subprocess.run([sys.executable, "-c", program, uri], env=environment, check=True)
-    assert bucket.contents("exp/") == {"b": b"2"}
+    assert bucket.contents("exp/") == {"a": bytes(2 << 20), "b": b"2"}
     assert [is_derived(request) for request in link.requests] == [False, True]
     assert "aws-chunked" not in str(link.requests[-1].headers)
 
